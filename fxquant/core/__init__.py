@@ -1,0 +1,1 @@
+"""Errors, quantization parameters and arithmetic that every other package shares."""

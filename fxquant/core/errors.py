@@ -1,0 +1,21 @@
+"""What the library raises and warns. A message names the layer or file, the cause and the remedy."""
+
+
+class FxQuantError(Exception):
+    """Base of every error that the library raises on purpose."""
+
+
+class ConfigError(FxQuantError, ValueError):
+    """An argument or a configuration that cannot be honoured."""
+
+
+class CaptureError(FxQuantError, RuntimeError):
+    """A model whose code cannot be turned into one faithful graph."""
+
+
+class InputError(FxQuantError, RuntimeError):
+    """An input that the model cannot take."""
+
+
+class FxQuantWarning(UserWarning):
+    """The result is right, but not what the caller probably hoped for."""

@@ -1,0 +1,166 @@
+"""Private torch interfaces around `torch.export`: how it reasons about sizes, and what it leaves in graphs."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+aten = torch.ops.aten
+ASSERT_SCALAR = aten._assert_scalar.default
+ASSERT_METADATA = aten._assert_tensor_metadata.default
+UNSAFE_VIEW = aten._unsafe_view.default
+python_assert = torch._assert
+
+
+@contextlib.contextmanager
+def export_settings() -> Iterator[None]:
+    """Sizes of 0 and 1 are symbols like any other, so that a branch on them leaves a guard.
+
+    `x.data` is read as `x.detach()`, which export can follow.
+    """
+    import torch.fx.experimental._config as shapes
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    before = torch.fx.config.do_not_emit_stack_traces
+    torch.fx.config.do_not_emit_stack_traces = True
+    FakeTensor.contiguous = _contiguous  # type: ignore[method-assign, assignment]
+    FakeTensor.data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
+    try:
+        with shapes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
+        del FakeTensor.contiguous, FakeTensor.data
+
+
+@contextlib.contextmanager
+def plain_transformers() -> Iterator[None]:
+    """torch's transformers look at their masks' values to pick faster paths. The plain one suits every mask."""
+    module = torch.nn.modules.transformer
+    detect, was_fast = module._detect_is_causal_mask, torch.backends.mha.get_fastpath_enabled()
+    module._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        module._detect_is_causal_mask = detect
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+@contextlib.contextmanager
+def rolled_recurrences() -> Iterator[None]:
+    """Export works out an LSTM's or GRU's result by unrolling it, which would fix the sequence length."""
+    from torch.export import _patches
+
+    with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+        yield
+
+
+def _contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The method asks about strides before any operator is reached. This frame shows who is asking."""
+    return torch.Tensor.contiguous(tensor, *args, **kwargs)
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
+
+
+def expression_of(size: Any) -> Any:
+    """A symbolic size as a sympy expression; a plain int as it is."""
+    return size if isinstance(size, int) else size.node.expr
+
+
+def original_symbols(size: Any) -> set[Any]:
+    """The symbols that a size was made of, before any was found to equal something else."""
+    return set() if isinstance(size, int) else size.node._expr.free_symbols
+
+
+def called_modules(node: Node) -> list[tuple[str, str]]:
+    """The module calls around an exported node, outermost first: a key for each call, and its path."""
+    return [(key, path) for key, (path, _) in node.meta.get("nn_module_stack", {}).items()]
+
+
+def written_as(node: Node) -> tuple[str, str]:
+    """The kind of Python callable that made an exported node, and its name."""
+    kind, _, name = node.meta.get("torch_fn", ("", ""))[1].partition(".")
+    return kind, name
+
+
+def overload_parts(target: Any) -> tuple[str, str] | None:
+    """("add_", "Tensor") for `aten.add_.Tensor`; None for anything but an aten operator."""
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return None
+    return target._opname, target._overloadname
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+class SizeSolver:
+    """The part of export that answers questions about symbolic sizes, and notes its answers as guards."""
+
+    def __init__(self, fake_tensor: Any) -> None:
+        self._env = fake_tensor.fake_mode.shape_env
+
+    @property
+    def example_values(self) -> dict[Any, Any]:
+        return self._env.backed_var_to_val
+
+    def guards(self) -> list[Any]:
+        deferred = (check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks)
+        on_inputs = [expr for expr in deferred if expr.free_symbols <= self.example_values.keys()]
+        return [guard.expr for guard in self._env.guards] + on_inputs
+
+    def limits(self, symbol: Any) -> tuple[Any, Any]:
+        known = self._env.var_to_range[symbol]
+        return known.lower, known.upper
+
+    def substituted(self, expression: Any) -> Any:
+        """`expression` without the symbols that were found to equal others."""
+        return self._env.replace(expression)
+
+    @contextlib.contextmanager
+    def intercepted(
+        self, answer: Callable[[Any, Any], bool | None], on_guard: Callable[[Any], None]
+    ) -> Iterator[None]:
+        """Ask `answer(question, operator being recorded)` first; what it answers leaves no guard."""
+        evaluate, guards = self._env.evaluate_expr, self._env.guards
+
+        def evaluate_expr(question: Any, *args: Any, **kwargs: Any) -> Any:
+            import sympy
+
+            if (known := answer(question, _operator_being_recorded())) is not None:
+                return sympy.true if known else sympy.false
+            count = len(guards)
+            result = evaluate(question, *args, **kwargs)
+            for guard in guards[count:]:
+                on_guard(guard.expr)
+            return result
+
+        self._env.evaluate_expr = evaluate_expr
+        try:
+            yield
+        finally:
+            del self._env.evaluate_expr
+
+
+def _operator_being_recorded() -> Any:
+    from torch.fx.experimental.proxy_tensor import proxy_call
+
+    found = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is proxy_call.__code__:
+            found = frame.f_locals["func"]
+        elif frame.f_code is _contiguous.__code__:
+            found = aten.contiguous.default
+        frame = frame.f_back
+    return found
