@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: programs of steps, and the backends that run them."""

@@ -1,0 +1,72 @@
+"""What all the plans of a segment have in common."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fxquant.kernels.dataflow import reads
+from fxquant.kernels.native.codegen.jit import Words
+from fxquant.kernels.native.kernel import Resources, StepKernel
+from fxquant.kernels.program import Program
+from fxquant.kernels.steps import Cat
+
+_TAILS_KEPT = 4096
+
+
+class Launch(NamedTuple):
+    step: int
+    words: Words
+    tasks: int
+    scratch: int
+
+
+class Tail(NamedTuple):
+    """The launches of an earlier plan from `start` on, and the size of the arena that they need."""
+
+    launches: list[Launch]
+    start: int
+    arena: int
+
+
+def _cuts(program: Program) -> set[str]:
+    """The values that are all that later steps need of earlier ones."""
+    cuts, needed = set(), set(program.outputs)
+    for step in reversed(program.steps):
+        if needed == {step.output}:
+            cuts.add(step.output)
+        needed = needed - {step.output} | set(reads(step))
+    return cuts
+
+
+class Flow:
+    """What follows from the order of the steps, whatever the sizes."""
+
+    def __init__(self, kernels: Sequence[StepKernel[Any]], resources: Resources) -> None:
+        program = resources.program
+        self.kernels = kernels
+        self.last_use = {step.output: index for index, step in enumerate(program.steps)}
+        self.last_use |= {name: index for index, step in enumerate(program.steps) for name in step.inputs}
+        self.last_use |= dict.fromkeys(program.outputs, len(program.steps))
+        self.wanted_axis: dict[str, int] = {}
+        self.joined_by: dict[str, Cat] = {}
+        for kernel in reversed(kernels):
+            step, axis = kernel.step, kernel.channel_axis()
+            if axis is None and kernel.keeps_layout:
+                axis = self.wanted_axis.get(step.output)
+            if axis is not None:
+                self.wanted_axis |= dict.fromkeys(step.inputs, axis)
+            if isinstance(step, Cat):
+                joined = program.formats.get(step.output)
+                if joined is None or joined.gain is None:
+                    # A part lies in the longest of its concatenations, of which the others are often pieces.
+                    for name in step.inputs:
+                        is_longest = len(step.inputs) >= len(self.joined_by.get(name, step).inputs)
+                        if is_longest and program.formats.get(name) == joined:
+                            self.joined_by[name] = step
+        self.cuts = _cuts(program) - set(self.joined_by)
+        self.tails: dict[Hashable, Tail] = {}
+        """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
+
+    def add_tails(self, tails: dict[Hashable, Tail]) -> None:
+        if len(self.tails) > _TAILS_KEPT:
+            self.tails.clear()
+        self.tails |= tails

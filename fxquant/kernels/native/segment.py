@@ -1,0 +1,165 @@
+"""A run of steps as one native call."""
+
+import threading
+import time
+import weakref
+from array import array
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fxquant.kernels.native.codegen.builder import NAN_FLAG
+from fxquant.kernels.native.codegen.residency import release_compiler
+from fxquant.kernels.native.flow import Flow
+from fxquant.kernels.native.kernel import Resources, StepKernel, UnsupportedCall, kernel_for
+from fxquant.kernels.native.memory import SLACK, round_up
+from fxquant.kernels.native.pages import allocate
+from fxquant.kernels.native.plan import Plan
+from fxquant.kernels.native.targets import Target, current_target
+from fxquant.kernels.native.threads import Runner, state_layout
+from fxquant.kernels.program import Constants, Program
+from fxquant.kernels.shapes import infer
+
+_PLANS_KEPT = 384
+_SCRATCH_KEPT = 256 << 20
+
+
+class Scratch(threading.local):
+    """Each calling thread's working memory. All segments share it, and it goes with the last of them."""
+
+    memory: torch.Tensor | None = None
+    size = 0
+    _shared: "weakref.ref[Scratch] | None" = None
+
+    @staticmethod
+    def shared() -> "Scratch":
+        scratch = (Scratch._shared and Scratch._shared()) or Scratch()
+        Scratch._shared = weakref.ref(scratch)
+        return scratch
+
+    def at_least(self, size: int) -> torch.Tensor:
+        if size > _SCRATCH_KEPT:
+            return allocate(size)
+        if self.memory is None or size > self.size:
+            # With room to grow, because fresh pages are slow.
+            self.memory = None
+            self.memory, self.size = allocate(2 * size), 2 * size
+        return self.memory
+
+
+class Schedule:
+    """A finished plan, in the form that `threads.work` reads."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.steps = [launch.step for launch in plan.launches]
+        self.table = array("q", [0] * (2 * len(plan.launches)))
+        for index, launch in enumerate(plan.launches):
+            self.table[2 * index] = 8 * (len(self.table) - 2 * index)
+            self.table[2 * index + 1] = launch.tasks
+            self.table += launch.words
+        self.workers = min(plan.threads, max((launch.tasks for launch in plan.launches), default=1))
+        scratch = max((launch.scratch for launch in plan.launches), default=0)
+        self.layout = state_layout(len(plan.launches), scratch + SLACK)
+        self.state_offset = round_up(plan.arena_size, 4096)
+        self.size = self.state_offset + (self.workers + 1) * self.layout[0]
+        self.results = [
+            (
+                view.shape,
+                [stride // view.itemsize for stride in view.strides],
+                torch.uint8 if view.itemsize == 1 else torch.float32,
+            )
+            for view in plan.results
+        ]
+
+
+class NativeSegment:
+    """Runs a program whose steps all have kernels. Any number of threads may call it at once."""
+
+    def __init__(self, program: Program, constants: Constants, target: Target | None = None) -> None:
+        self._resources = Resources(program, constants, target or current_target())
+        self._runner = Runner(self._resources.target)
+        self._scratch = Scratch.shared()
+        self._lock = threading.Lock()
+        self._schedules: dict[Hashable, Schedule | None] = {}
+        kernels: list[StepKernel[Any]] = []
+        for step in program.steps:
+            kernel = kernel_for(step, program, constants)
+            assert kernel is not None, step
+            kernels.append(kernel(step, self._resources))
+        self._flow = Flow(kernels, self._resources)
+        self._dtypes = [
+            (
+                program.inputs.index(name),
+                (torch.uint8,) if name in program.formats else kernel.input_dtypes(position),
+            )
+            for kernel in kernels
+            for position, name in enumerate(kernel.step.inputs)
+            if name in program.inputs
+        ]
+
+    def kernels(self) -> dict[str, str]:
+        """The kernel for each step name. A layer settles on its algorithm at the first call."""
+        return {kernel.step.name: f"native {kernel.name}" for kernel in self._flow.kernels}
+
+    def __call__(
+        self,
+        inputs: Sequence[torch.Tensor],
+        channels_last: bool = False,
+        seconds: dict[str, float] | None = None,
+    ) -> list[torch.Tensor] | None:
+        """The outputs, or None if the portable backend has to take this call.
+
+        If `seconds` is given, each step's time is added under its name.
+        """
+        if not all(tensor.is_cpu and not tensor.is_neg() for tensor in inputs):
+            return None
+        threads = torch.get_num_threads()
+        key = channels_last, threads, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
+        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, threads)
+        if schedule is None:
+            return None
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            for shape, strides, dtype in schedule.results
+        ]
+        return outputs if self._run(schedule, [*inputs, *outputs], seconds) else None
+
+    def _run(self, schedule: Schedule, tensors: list[torch.Tensor], seconds: dict[str, float] | None) -> bool:
+        memory = self._scratch.at_least(schedule.size)
+        arena, table = memory.data_ptr(), schedule.table.buffer_info()[0]
+        roots = array("q", [0, 0, arena, *[tensor.data_ptr() for tensor in tensors]])
+        run, where, state = self._runner.run, roots.buffer_info()[0], arena + schedule.state_offset
+        if seconds is None:
+            run(where, table, state, len(schedule.steps), schedule.workers, *schedule.layout)
+        else:
+            for index, step in enumerate(schedule.steps):
+                start = time.perf_counter()
+                run(where, table + 16 * index, state, 1, schedule.workers, *schedule.layout)
+                name = self._flow.kernels[step].step.name
+                seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+        return not roots[NAN_FLAG]
+
+    def _schedule(
+        self, key: Hashable, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
+    ) -> Schedule | None:
+        with self._lock:
+            if key not in self._schedules:
+                if len(self._schedules) >= _PLANS_KEPT:
+                    del self._schedules[next(iter(self._schedules))]
+                try:
+                    self._schedules[key] = Schedule(self._plan(inputs, channels_last, threads))
+                except UnsupportedCall:
+                    self._schedules[key] = None
+                if len(self._schedules) == 1:  # The first plan compiles everything.
+                    release_compiler()
+            return self._schedules[key]
+
+    def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> Plan:
+        program = self._resources.program
+        shapes = infer(program, self._resources.constants, [tensor.shape for tensor in inputs])
+        if any(0 in shape for shape in shapes.values()):
+            raise UnsupportedCall
+        if any(inputs[index].dtype not in allowed for index, allowed in self._dtypes):
+            raise UnsupportedCall
+        return Plan(self._resources, self._flow, shapes, inputs, channels_last, threads)

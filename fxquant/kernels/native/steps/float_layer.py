@@ -1,0 +1,153 @@
+"""Weight-only convs, transposed convs and linears: float arithmetic on weights that stay small."""
+
+import math
+from typing import Any
+
+import torch
+
+from fxquant.core.layouts import unpack_int4
+from fxquant.kernels import coefficients, geometry
+from fxquant.kernels.native.codegen.jit import Routine, Words
+from fxquant.kernels.native.kernel import Resources, implements
+from fxquant.kernels.native.layers.algorithm import odd_lines, scratch_layout
+from fxquant.kernels.native.layers.problem import (
+    AXES,
+    Filter,
+    centred_weights,
+    filter_arguments,
+    filters_of,
+    triple,
+)
+from fxquant.kernels.native.memory import ceil_div, round_up
+from fxquant.kernels.native.plan import Plan
+from fxquant.kernels.native.steps import float_layer_code as code
+from fxquant.kernels.native.steps.float_product import TILE_ROWS, float_product, panel_width
+from fxquant.kernels.native.steps.layer_kernel import BaseLayerKernel, gains_follow_channels
+from fxquant.kernels.native.steps.operands import as_rows
+from fxquant.kernels.native.steps.weight_panels import Matrix, pack
+from fxquant.kernels.program import Constants, Program
+from fxquant.kernels.steps import Conv, ConvTranspose, Layer, Linear
+
+_STAGED_BYTES = 384 << 10
+_MOST_ROWS = 32 * TILE_ROWS
+_LEAST_ROWS = 4 * TILE_ROWS
+_FEW_ROWS = 3
+
+
+@implements(Linear, Conv, ConvTranspose)
+class FloatLayerKernel(BaseLayerKernel):
+    name = "weight-only"
+
+    @classmethod
+    def supports(cls, step: Layer, program: Program, constants: Constants) -> bool:
+        is_plain = isinstance(step, Linear) or (step.weight.bits == 8 and step.weight.group_size is None)
+        return step.mode == "float" and is_plain and gains_follow_channels(step, program)
+
+    def __init__(self, step: Layer, resources: Resources) -> None:
+        super().__init__(step, resources)
+        self._filters: list[dict[str, Any]] = []
+        groups = getattr(step, "groups", 1)
+        self._outputs = (
+            step.weight.shape[1] * groups if isinstance(step, ConvTranspose) else step.weight.shape[0]
+        )
+        inputs = step.weight.shape[0] if isinstance(step, ConvTranspose) else step.weight.shape[1] * groups
+        self._depthwise = groups > 1 and groups == inputs == self._outputs
+        self._groups = 1 if self._depthwise else groups
+        self._group_inputs = inputs // self._groups
+
+    def _pack(self) -> None:
+        step, constants = self.step, self.resources.constants
+        weight, zeros = step.weight, torch.zeros(self._outputs, 1, dtype=torch.float32, device="cpu")
+        scales = zeros + 1 if weight.scale is None else constants[weight.scale].reshape(self._outputs, -1)
+        zero_points = torch.zeros_like(scales)
+        if isinstance(step, Linear):
+            values = constants[weight.values]
+            values = unpack_int4(values, weight.shape[1]) if weight.bits == 4 else values
+            filters = [Filter(values[:, :, None, None, None])]
+            zero_points = zero_points if weight.zero_point is None else constants[weight.zero_point]
+        else:
+            filters = filters_of(step, centred_weights(step, constants))
+        self._bits = 4 if weight.bits == 4 else 8 * filters[0].weights.element_size()
+        for filter in filters:
+            parts = filter.weights.movedim(1, -1), scales, zero_points
+            values, *grid = (part.reshape(self._groups, self._outputs // self._groups, -1) for part in parts)
+            matrix = Matrix(values, grid[0], grid[1], weight.group_size or values.shape[2], self._bits)
+            starts = {f"start_{axis}": start for axis, start in zip(AXES, filter.start, strict=True)}
+            self._filters.append(pack(matrix, self.resources) | filter_arguments(filter) | starts)
+
+        epilogue = coefficients.epilogue(step, self.resources.program.formats, constants)
+        fields = vars(epilogue) | ({} if epilogue.rounding is None else vars(epilogue.rounding))
+        self._coefficients: dict[str, Any] = {
+            name: self.resources.constant(x.flatten().expand(self._outputs)) if torch.is_tensor(x) else x
+            for name, x in fields.items()
+        }
+
+    def plan(self, plan: Plan) -> None:
+        if not self._filters:
+            self._pack()
+        step, axis = self.step, self.axis
+        x = as_rows(plan, step.inputs[0], axis)
+        finish, y_shape = self._finisher(plan), plan.shapes[step.output]
+        sizes, outputs = (triple(shape[len(shape) - self.rank :], 1) for shape in (x.view.shape, y_shape))
+        padding = geometry.conv_padding(step, plan.shapes) if isinstance(step, Conv) else []
+        for filter in self._filters:
+            arguments: dict[str, Any] = filter | x.arguments(plan, "x") | {"x_pitch": x.view.pitch(axis)}
+            windows = math.prod(x.view.shape[:axis])
+            for name, size, output, before in zip(
+                AXES, sizes, outputs, triple([pair[0] for pair in padding], 0), strict=True
+            ):
+                count = max(0, ceil_div(output - filter[f"first_{name}"], filter[f"step_{name}"]))
+                arguments |= {f"input_{name}": size, f"output_{name}": output, f"windows_{name}": count}
+                arguments[f"start_{name}"] -= before
+                windows *= count
+            if windows:
+                self._launch(
+                    plan,
+                    plan.resources.routine(code.gather_windows, x.storage(plan)),
+                    finish,
+                    windows,
+                    arguments,
+                )
+
+    def _finisher(self, plan: Plan) -> Words:
+        step, axis = self.step, self.axis
+        arguments = self._coefficients | self.residual_arguments(plan)
+        residual_itemsize = plan.view(step.inputs[1]).itemsize if len(step.inputs) > 1 else 0
+        y = plan.output(step.output, axis)
+        rescales = arguments.get("inverse") is not None
+        ending = code.Ending(arguments["activation"], residual_itemsize, y.itemsize == 1, rescales)
+        return plan.resources.routine(code.finish_rows, ending).bind(
+            arguments | {"y": y.address, "y_pitch": y.pitch(axis)}
+        )
+
+    def _launch(
+        self, plan: Plan, gather: Routine, finish: Words, windows: int, arguments: dict[str, Any]
+    ) -> None:
+        width, routine = panel_width(plan.target), plan.resources.routine
+        row_floats = arguments["columns"] * (self._group_inputs if self._depthwise else 1)
+        staged_pitch = odd_lines(4 * (row_floats + width))
+        most = min(max(_STAGED_BYTES // staged_pitch, _LEAST_ROWS), _MOST_ROWS)
+        block = round_up(ceil_div(windows, ceil_div(windows, most)), TILE_ROWS)
+        method: code.Method = "depthwise" if self._depthwise else "rows" if windows <= _FEW_ROWS else "tiles"
+        group_outputs = self._outputs // self._groups
+        panels = ceil_div(group_outputs, width)
+        arguments |= {"group_inputs": self._group_inputs, "staged_pitch": staged_pitch}
+        plan.launch(
+            routine(code.float_layer, method, self._bits),
+            ceil_div(windows, block) * self._groups * panels,
+            gather=gather.bind(arguments),
+            finish=finish,
+            product=routine(float_product, True).bind({}) if method == "tiles" else None,
+            windows=windows,
+            block=block,
+            groups=self._groups,
+            panels=panels,
+            group_outputs=group_outputs,
+            **scratch_layout(
+                staged=block * staged_pitch,
+                pixels=8 * block,
+                sums=4 * block * width,
+                floats=4 * code.SPAN * width,
+            ),
+            **arguments,
+        )

@@ -1,0 +1,42 @@
+"""What the kernels of integer and of weight-only layers have in common."""
+
+import dataclasses
+from typing import Any
+
+from fxquant.kernels import coefficients
+from fxquant.kernels.native.kernel import Resources, StepKernel, UnsupportedCall
+from fxquant.kernels.native.plan import Plan
+from fxquant.kernels.program import Program
+from fxquant.kernels.shapes import RULES
+from fxquant.kernels.steps import Layer
+
+
+def gains_follow_channels(step: Layer, program: Program) -> bool:
+    """Whether any gains of the residual and the output lie along the layer's channels."""
+    axis = -coefficients.spatial_rank(step) - 1
+    quants = [program.formats.get(name) for name in (*step.inputs[1:], step.output)]
+    return not any(quant and quant.gain and quant.axis != axis for quant in quants)
+
+
+class BaseLayerKernel(StepKernel[Layer]):
+    def __init__(self, step: Layer, resources: Resources) -> None:
+        super().__init__(step, resources)
+        self.rank = coefficients.spatial_rank(step)
+        self.axis = -self.rank - 1
+        self._without_residual = dataclasses.replace(step, inputs=step.inputs[:1])
+
+    def channel_axis(self) -> int:
+        return self.axis
+
+    def residual_arguments(self, plan: Plan) -> dict[str, Any]:
+        if len(self.step.inputs) == 1:
+            return {}
+        name, shape = self.step.inputs[1], plan.shapes[self.step.output]
+        if shape != RULES[type(self.step)](self._without_residual, plan.shapes):
+            raise UnsupportedCall  # The residual broadcasts the layer's result.
+        if plan.shapes[name] == shape:
+            view = plan.rows(name, self.axis)
+        else:
+            view = plan.temporary(shape, self.axis, plan.view(name).itemsize)
+            plan.copy(plan.view(name).expanded(shape), view)
+        return {"residual": view.address, "residual_pitch": view.pitch(self.axis)}

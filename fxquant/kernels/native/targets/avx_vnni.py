@@ -1,0 +1,18 @@
+"""VNNI on 256 bits: Alder Lake and later."""
+
+from fxquant.kernels.native.codegen.instructions import Instructions
+from fxquant.kernels.native.codegen.values import Value
+from fxquant.kernels.native.targets.vnni import vnni_dot
+from fxquant.kernels.native.targets.x86 import X86
+
+
+class AvxVnni(X86):
+    name = "avx_vnni"
+    features = ("avx2", "fma", "bmi2", "avxvnni")
+    tuning = ("fast-dpwssd",)
+    lanes = 8
+    tile_rows = (8, 6)
+    byte_products = True
+
+    def dot(self, k: Instructions, total: Value, left: Value, right: Value) -> Value:
+        return vnni_dot(k, total, left, right)

@@ -1,0 +1,176 @@
+"""Convs, transposed convs and linears of random geometry, against float64 torch."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxquant.core.layouts import from_rows, pack_int4
+from fxquant.kernels.steps import Conv, ConvTranspose, Linear, Weight
+from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
+
+
+def integer_weight(rng, shape, outputs, spread):
+    """A stored weight and its value. `spread` lays one number per output channel over the weight."""
+    values = torch.randint(-128, 128, shape, dtype=torch.int8)
+    if rng.random() < 0.15:
+        values = torch.where(values < 0, -128, 127).to(torch.int8)
+    scale = (torch.rand(outputs) + 0.5) / (100 * math.sqrt(values.numel() / outputs))
+    constants, zero_point = {"w": values, "s": scale}, torch.zeros(outputs)
+    if rng.random() < 0.2:
+        zero_point = constants["z"] = torch.randint(-20, 20, (outputs,)).float()
+    weight = Weight("w", "s", tuple(shape), "z" if "z" in constants else None)
+    return weight, constants, (values.double() - spread(zero_point)) * spread(scale)
+
+
+def grouped_weight(rng, shape):
+    rows, columns = shape
+    bits, size = rng.choice([4, 4, 8]), rng.choice([None, 5, 16, 32, 64])
+    values = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), shape, dtype=torch.int8)
+    per_row = (rows, -(-columns // size)) if size else (rows,)
+    constants = {"w": pack_int4(values) if bits == 4 else values, "s": (torch.rand(per_row) + 0.5) / 2**bits}
+    if rng.random() < 0.5:
+        constants["z"] = torch.randint(-4, 4, per_row).float()
+
+    def spread(numbers):
+        return numbers.reshape(rows, -1).repeat_interleave(size or columns, 1)[:, :columns]
+
+    real = (values.double() - spread(constants.get("z", torch.zeros(per_row)))) * spread(constants["s"])
+    return Weight("w", "s", shape, "z" if "z" in constants else None, bits, size), constants, real
+
+
+def on_own_grid(x, axes, qmax, gain):
+    """`x`, moved to where a dynamic layer's rounding changes nothing, and what the layer then sees."""
+    x = x.double() * gain
+    least, most = x.amin(axes, keepdim=True).clamp(max=0), x.amax(axes, keepdim=True).clamp(min=0)
+    step = (most - least) / qmax
+    zero_point = (-least / step).round()
+    steps = (x / step).round() + zero_point
+    steps = torch.where(x == least, 0, torch.where(x == most, qmax, steps)).clamp(0, qmax)
+    return ((steps - zero_point) * step / gain).float()
+
+
+def layer_case(rng, kind, mode, x, weight, constants, outputs, linear_part, **geometry):
+    rank = len(weight.shape) - 2
+    activation, function = pick_activation(rng)
+    bias, gain, qmax = torch.zeros(outputs), torch.ones(x.shape[-rank - 1]), 255
+    if rng.random() < 0.8:
+        bias = constants["b"] = torch.randn(outputs)
+    if mode == "dynamic" and rng.random() < 0.3:
+        gain = constants["g"] = torch.rand_like(gain) + 0.5
+    bias, gain = (v.double().reshape(-1, *(1,) * rank) for v in (bias, gain))
+    if mode == "dynamic":
+        qmax = rng.choice([255, 255, 127])
+        x = on_own_grid(x, tuple(range(-rank - 1, 0)), qmax, gain)
+    inputs = [x]
+    if rng.random() < 0.35:
+        shape = linear_part(x.double()).shape
+        inputs.append(torch.randn([n if rng.random() < 0.93 else 1 for n in shape]))
+    names = {"bias": "b" if "b" in constants else None, "input_gain": "g" if "g" in constants else None}
+    step = kind(
+        **UNNAMED, **names, **geometry, mode=mode, weight=weight, activation=activation, input_qmax=qmax
+    )
+    return Case(
+        step,
+        inputs,
+        lambda x, residual=0: function(linear_part(x * gain) + bias + residual),
+        constants,
+        channel_axis=-rank - 1,
+        first_format="plain" if mode == "static" else "any",
+        float_inputs=(0,) if mode == "dynamic" else (),
+        exact=mode != "float",
+    )
+
+
+def channels_and_groups(rng):
+    groups = rng.choice([1, 1, 1, 2, 3, 8, 19])
+    if groups == 1:
+        return rng.choice(CHANNELS), rng.choice(CHANNELS), 1
+    if rng.random() < 0.5:
+        groups = rng.choice(CHANNELS)
+        return groups, groups * rng.choice([1, 1, 1, 2]), groups
+    return groups * rng.choice([1, 2, 4, 5, 8]), groups * rng.choice([1, 3, 4, 8, 17]), groups
+
+
+def window(rng):
+    rank = rng.choice([1, 2, 2, 2, 3])
+    options = ([1, 1, 2, 3, 3, 4, 5], [1, 1, 1, 2, 2, 3], [1, 1, 1, 2, 3])
+    return rank, *(tuple(rng.choice(choices) for _ in range(rank)) for choices in options)
+
+
+def conv_case(rng, mode):
+    (inputs, outputs, groups), (rank, kernel, stride, dilation) = channels_and_groups(rng), window(rng)
+    padding = tuple((rng.choice([0, 0, 1, 1, 2, 4, -1]), rng.choice([0, 1, 1, 3])) for _ in range(rank))
+    reach = max(d * (k - 1) + 1 - sum(p) for k, d, p in zip(kernel, dilation, padding, strict=True))
+    x = image(rng, rank, inputs, least=max(reach, 2 if min(padding)[0] < 0 else 1))
+    shape = (outputs, inputs // groups, *kernel)
+    weight, constants, real = integer_weight(rng, shape, outputs, lambda v: v.reshape(-1, *(1,) * (rank + 1)))
+
+    def conv(x):
+        padded = F.pad(x, [amount for pair in padding[::-1] for amount in pair])
+        return getattr(F, f"conv{rank}d")(padded, real, None, stride, 0, dilation, groups)
+
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    return layer_case(rng, Conv, mode, x, weight, constants, outputs, conv, **geometry)
+
+
+def transposed_case(rng, mode):
+    (inputs, outputs, groups), (rank, kernel, stride, dilation) = channels_and_groups(rng), window(rng)
+    padding = tuple(rng.choice([0, 0, 1, 2]) for _ in range(rank))
+    extra = tuple(rng.randrange(max(s, d)) for s, d in zip(stride, dilation, strict=True))
+    x = image(rng, rank, inputs, least=1 + 2 * max(padding))
+
+    def spread(v):
+        return v.reshape(groups, -1).repeat_interleave(inputs // groups, 0).reshape(inputs, -1, *(1,) * rank)
+
+    weight, constants, real = integer_weight(rng, (inputs, outputs // groups, *kernel), outputs, spread)
+
+    def conv(x):
+        return getattr(F, f"conv_transpose{rank}d")(x, real, None, stride, padding, extra, groups, dilation)
+
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "output_padding": extra}
+    if rng.random() < 0.3 and all(e < s for e, s in zip(extra, stride, strict=True)):
+        geometry |= {"output_padding": (0,) * rank, "output_size": tuple(conv(x.double()).shape[-rank:])}
+    return layer_case(
+        rng, ConvTranspose, mode, x, weight, constants, outputs, conv, groups=groups, **geometry
+    )
+
+
+def linear_case(rng, mode):
+    shape = (rng.choice([*CHANNELS, 100]), rng.choice([*CHANNELS[1:], 64, 128, 301]))
+    x = torch.randn(*(rng.choice([1, 2, 3, 7]) for _ in range(rng.randrange(4))), shape[1]) + rng.choice(
+        [0, 1]
+    )
+    if mode == "float" and rng.random() < 0.7:
+        weight, constants, real = grouped_weight(rng, shape)
+    else:
+        weight, constants, real = integer_weight(rng, shape, shape[0], lambda v: v[:, None])
+    return layer_case(rng, Linear, mode, x, weight, constants, shape[0], lambda x: F.linear(x, real))
+
+
+@pytest.mark.parametrize("make", [conv_case, transposed_case, linear_case])
+@pytest.mark.parametrize(("mode", "count"), [("static", 25), ("dynamic", 6), ("float", 8)])
+def test_layers_match_exact_arithmetic(make, mode, count, seeds):
+    for seed in seeds(count):
+        rng = seeded(seed)
+        check(rng, make(rng, mode))
+
+
+def test_a_transposed_conv_with_4_bit_weights():
+    rng, shape = seeded(0), (6, 2, 3)
+    weight, constants, rows = grouped_weight(rng, (4, 9))
+    assert weight.bits == 4
+    real, geometry = from_rows(rows, shape, 2), {"stride": (2,), "dilation": (1,), "padding": (0,)}
+    step = ConvTranspose(
+        **UNNAMED,
+        **geometry,
+        mode="float",
+        weight=replace(weight, shape=shape),
+        output_padding=(0,),
+        groups=2,
+    )
+    oracle = partial(F.conv_transpose1d, weight=real, stride=2, groups=2)
+    check(rng, Case(step, [torch.randn(2, 6, 5)], oracle, constants, channel_axis=-2, exact=False))
