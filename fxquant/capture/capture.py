@@ -1,0 +1,244 @@
+"""The one way in: picks a front end, and checks what it captured against the model."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fxquant.capture import export, symbolic
+from fxquant.capture.boundary import Boundary, attach_outputs
+from fxquant.capture.flat import FlatGraph
+from fxquant.capture.hooks import HookWatch, without_global_hooks
+from fxquant.capture.in_place import isolate_writes
+from fxquant.capture.oracle import Oracle
+from fxquant.capture.origins import record_origins
+from fxquant.capture.ranks import fold_rank_reads
+from fxquant.capture.refusals import refusal
+from fxquant.capture.size_one import allow_sizes_of_one
+from fxquant.capture.structure import cloned
+from fxquant.capture.torch_transformers import zero_padded_positions
+from fxquant.capture.twin import copy_model, settle_weights, sibling
+from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
+from fxquant.core.torch_private.modules import awaits_first_call
+from fxquant.graph.edits import PathChooser, module_of
+from fxquant.graph.example import run_example
+from fxquant.graph.facts import facts, name_of, record
+from fxquant.graph.model import Model
+from fxquant.graph.registry import recognise
+
+FRONTENDS = {
+    "auto": "auto",
+    "symbolic": "symbolic",
+    "fx": "symbolic",
+    "trace": "symbolic",
+    "export": "export",
+}
+_FEW_CONVS = 4
+IsOpaque = Callable[[str, nn.Module], bool]
+
+
+@dataclass(frozen=True)
+class Captured:
+    model: Model
+    arguments: Mapping[str, Any] | None
+    """The example's value for each of the graph's parameters, if there was an example."""
+
+    def record_tensors(self) -> None:
+        """Bring the nodes' tensor facts up to date after edits."""
+        if self.arguments is not None:
+            run_example(self.model, cloned(self.arguments))
+
+
+def capture(
+    model: nn.Module,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    frontend: str = "auto",
+    dynamic_shapes: Any = None,
+    training: bool | None = False,
+    is_opaque: IsOpaque = lambda path, module: False,
+    copy: bool = True,
+) -> Captured:
+    """A graph that computes what `model` does, around copies of its modules.
+
+    With example inputs, the graph is checked, its tensors are recorded and its effects are marked.
+    `training` is the mode to capture in; None keeps each module's. `is_opaque` picks modules to keep whole.
+    With `copy=False`, `model` must come from `twin.copy_model`, and the graph holds its very modules.
+    """
+    if not isinstance(frontend, str) or frontend not in FRONTENDS:
+        raise ConfigError(f'There is no frontend {frontend!r}. Choose "auto", "symbolic" or "export".')
+    frontend = FRONTENDS[frontend]
+    if dynamic_shapes is not None:
+        if frontend == "symbolic":
+            raise ConfigError('Symbolic tracing fixes no size. With dynamic_shapes, pass frontend="export".')
+        frontend = "export"
+    source = copy_model(model) if copy else model
+    if training is not None:
+        source.train(training)
+    if copy and not any(module.training for module in source.modules()):
+        settle_weights(source)
+    boundary = Boundary.of(source, args, kwargs)
+    if boundary.has_example and any(map(awaits_first_call, source.modules())):
+        Oracle(source, boundary)
+    search = _Search(source, boundary, is_opaque, dynamic_shapes, copy)
+    with without_global_hooks():
+        return search.run(frontend)
+
+
+class _Search:
+    """Tries front ends in turn, until one gives a graph that is right and shows every layer."""
+
+    def __init__(
+        self, source: nn.Module, boundary: Boundary, is_opaque: IsOpaque, dynamic_shapes: Any, copy: bool
+    ) -> None:
+        self.source, self.boundary, self.is_opaque = source, boundary, is_opaque
+        self.dynamic_shapes, self.copy = dynamic_shapes, copy
+        self.oracle = Oracle(sibling(source), boundary) if boundary.has_example else None
+        self.onlookers = self.oracle.hooks.onlookers(source) if self.oracle else []
+        self.failures: list[Exception] = []
+
+    def run(self, frontend: str) -> Captured:
+        # A hook that seems to look on may store a value that the model reads later.
+        for keep_hooks in (False, True) if self.onlookers and self.copy else (False,):
+            fallback = None
+            for captured, is_doubtful in self._graphs(frontend, keep_hooks):
+                fallback = captured
+                if not is_doubtful:
+                    break
+            if fallback is not None:
+                self._warn(keep_hooks or self.oracle is None)
+                if frontend == "auto" and self.failures and (hidden := _hidden_layers(fallback.model)):
+                    reason = refusal(self.source, self.failures, frontend, self.oracle)
+                    _warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
+                return fallback
+        raise refusal(self.source, self.failures, frontend, self.oracle) from self.failures[-1]
+
+    def _graphs(self, frontend: str, keep_hooks: bool) -> Iterator[tuple[Captured, bool]]:
+        def fresh_model() -> nn.Module:
+            model = sibling(self.source) if self.copy else self.source
+            if self.oracle and not keep_hooks:
+                self.oracle.hooks.remove_onlookers(model)
+            return model
+
+        # Export checks sizes once, up front, but it can take minutes to reason about them through many convs
+        # or a recurrence.
+        convs = sum(isinstance(module, nn.Conv2d | nn.Conv3d) for module in self.source.modules())
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.source.modules())
+        follows_sizes = frontend == "symbolic" or convs > _FEW_CONVS or is_recurrent
+        if frontend != "export":
+            yield from self._traced(fresh_model, follows_sizes)
+        if frontend != "symbolic" and self.oracle:
+            yield from self._exported(fresh_model)
+        if frontend == "auto" and not follows_sizes and self.oracle:
+            failures = list(self.failures)  # export's account is the better one
+            yield from self._traced(fresh_model, follows_sizes=True)
+            self.failures = failures
+
+    def _traced(
+        self, fresh_model: Callable[[], nn.Module], follows_sizes: bool
+    ) -> Iterator[tuple[Captured, bool]]:
+        for variant in self.boundary.variants():
+            try:
+                flat = self._trace(model := fresh_model(), variant, follows_sizes)
+                captured = self._checked(flat, model, variant, "symbolic")
+            except Exception as error:  # the user's code runs on proxies, and can fail in any way
+                self.failures.append(error)
+                continue
+            yield captured, flat.saw_proxies or bool(_hidden_layers(captured.model))
+            if not flat.saw_proxies:
+                return
+
+    def _trace(self, model: nn.Module, boundary: Boundary, follows_sizes: bool) -> FlatGraph:
+        if self.oracle is not None:
+            return symbolic.trace(model, boundary, self.is_opaque, follows_sizes)
+        # With no example to run, only the trace itself shows which hooks merely look on.
+        watch = HookWatch()
+        with watch.watching(model):
+            flat = symbolic.trace(model, boundary, self.is_opaque, follows_sizes)
+        self.onlookers = watch.onlookers(model)
+        return flat
+
+    def _exported(self, fresh_model: Callable[[], nn.Module]) -> Iterator[tuple[Captured, bool]]:
+        try:
+            self._refuse_opaque_modules()
+            nested = self.oracle.nested_encoders if self.oracle and self.copy else set()
+            flat, model = export.trace(
+                lambda: zero_padded_positions(fresh_model(), nested), self.boundary, self.dynamic_shapes
+            )
+            captured = self._checked(flat, model, self.boundary, "export")
+        except ConfigError:
+            raise
+        except Exception as error:
+            self.failures.append(error)
+            return
+        allow_sizes_of_one(captured.model, fresh_model(), self.boundary)
+        captured.model.recompile()
+        yield captured, False
+
+    def _refuse_opaque_modules(self) -> None:
+        for path, module in self.source.named_modules():
+            if path and self.is_opaque(path, module):
+                raise CaptureError(f"{path} is to be kept whole, which only symbolic tracing can do")
+
+    def _checked(self, flat: FlatGraph, source: nn.Module, boundary: Boundary, frontend: str) -> Captured:
+        modules = [node for node in flat.graph.nodes if node.op == "call_module"]
+        opaque = [node for node in modules if self.is_opaque(node.target, flat.attributes[node.target])]
+        model = _assemble(flat, source, boundary)
+        model.meta["frontend"] = frontend
+        for node in opaque:
+            record(node, effect=True)
+        if self.oracle is None:
+            return Captured(model, None)
+        isolate_writes(model, self.oracle.check(model))
+        fold_rank_reads(model)
+        model.recompile()
+        return Captured(model, boundary.arguments)
+
+    def _warn(self, kept_hooks: bool) -> None:
+        if self.onlookers:
+            where = ", ".join(path or "the model" for path in self.onlookers[:5])
+            what = "was called with stand-ins for tensors" if kept_hooks else "is left out"
+            _warn(
+                f"A hook on {where} only looks at values, so it {what}, and will not run with the new model. "
+                "Return the values from forward instead, or look at layers with fxquant.compare."
+            )
+        if self.oracle and self.oracle.stores_in_arguments:
+            _warn(
+                "forward stores tensors in one of its arguments, and the new model will not. Return them instead."
+            )
+        if self.oracle and self.oracle.counters:
+            _warn(
+                f"Each call changes {self.oracle.counters[0]}, and the graph holds its present value for ever. "
+                "If results depend on it, make it a buffer that forward updates in place."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FxQuantWarning, stacklevel=6)
+
+
+def _hidden_layers(model: Model) -> list[str]:
+    """The calls that have convs or linears inside but are not one, and need not be kept whole."""
+    return [
+        name_of(node)
+        for node in model.graph.nodes
+        if facts(node).macs and recognise(node) is None and not (facts(node).effect and module_of(node))
+    ]
+
+
+def _assemble(flat: FlatGraph, source: nn.Module, boundary: Boundary) -> Model:
+    record_origins(flat, source)
+    # Modules choose first, so that a tensor inside a called module moves out, and replacing one spares the other.
+    paths = PathChooser()
+    by_kind = sorted(flat.attributes, key=lambda path: not isinstance(flat.attributes[path], nn.Module))
+    renamed = {path: paths.choose(path) for path in by_kind}
+    for node in flat.graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            node.target = renamed[node.target]
+    attributes = {renamed[path]: value for path, value in flat.attributes.items()}
+    boundary.attach_inputs(flat.graph)
+    attach_outputs(flat.graph, flat.output, attributes)
+    return Model.build(flat.graph, attributes, {"stage": "float"}, source.training)

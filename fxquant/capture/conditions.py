@@ -1,0 +1,121 @@
+"""What a graph assumes of its inputs, as plain data, and the checks that graphs call."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fxquant.core.errors import InputError
+
+Term = Any
+"""A number, ("size", input number, axis), or a name from `OPERATIONS` followed by terms."""
+Condition = tuple[Term, str]
+"""A term that must be true, and the line of the model's code that relies on it, if that is known."""
+Expected = tuple[str, int, torch.dtype]
+"""An input's name, rank and dtype."""
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": lambda base, power: base ** min(power, 64),
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": torch.sym_not,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "abs": abs,
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+    "round": round,
+    "sqrt": torch.sym_sqrt,
+    "choose": lambda condition, first, second: first if condition else second,
+}
+_REMEDY = "Prepare the model with example inputs like this call's."
+
+
+def check_inputs(
+    inputs: Sequence[Any], expected: Sequence[Expected], conditions: Sequence[Condition]
+) -> None:
+    """Called by graphs: refuses inputs for which the model's code might not do what was captured."""
+    for value, (name, rank, dtype) in zip(inputs, expected, strict=True):
+        if not isinstance(value, torch.Tensor) or value.dim() != rank or value.dtype != dtype:
+            is_tensor = isinstance(value, torch.Tensor)
+            given = f"a {value.dim()}-d {value.dtype} tensor" if is_tensor else f"a {type(value).__name__}"
+            raise InputError(
+                f"Argument {name}: the model was captured with a {rank}-d {dtype} tensor, and this call gives "
+                f"{'None' if value is None else given}. {_REMEDY}"
+            )
+    if not conditions or torch.jit.is_tracing():  # a jit trace keeps no checks, and warns of each
+        return
+    shapes = tuple(value.shape for value in inputs)
+    is_plain = not torch.compiler.is_compiling() and all(type(value) is torch.Tensor for value in inputs)
+    broken = (_remembered_failure if is_plain else first_failure)(tuple(conditions), shapes)
+    if broken is not None:
+        term, line = broken
+        names = [name for name, _, _ in expected]
+        given = " and ".join(f"{names[i]} has shape {tuple(shapes[i])}" for i in sorted(_inputs_in(term)))
+        raise InputError(
+            f"The model was captured for inputs with {describe(term, names)}, but {given}. "
+            f"{f'Its code at {line} depends on that. ' if line else ''}{_REMEDY}"
+        )
+
+
+def require(holds: bool, where: str) -> None:
+    """Called by graphs: a condition on a size that is known only once part of the model has run."""
+    if not holds:
+        raise InputError(
+            f"For this input the model's code would take another path than it did, at {where}. {_REMEDY}"
+        )
+
+
+def first_failure(conditions: Sequence[Condition], shapes: Sequence[Sequence[int]]) -> Condition | None:
+    for condition in conditions:
+        try:
+            if not evaluate(condition[0], shapes):
+                return condition
+        except (ArithmeticError, ValueError):
+            return condition
+    return None
+
+
+_remembered_failure = functools.lru_cache(maxsize=256)(first_failure)
+
+
+def evaluate(term: Term, shapes: Sequence[Sequence[int]]) -> Any:
+    if not isinstance(term, tuple):
+        return term
+    if term[0] == "size":
+        return shapes[term[1]][term[2]]
+    return OPERATIONS[term[0]](*[evaluate(operand, shapes) for operand in term[1:]])
+
+
+def describe(term: Term, names: Sequence[str], *, nested: bool = False) -> str:
+    if not isinstance(term, tuple):
+        return str(term)
+    operation, *operands = term
+    if operation == "size":
+        return f"{names[operands[0]]}.shape[{operands[1]}]"
+    if operation.isalpha() and operation not in ("and", "or"):
+        return f"{operation}({', '.join(describe(operand, names) for operand in operands)})"
+    text = f" {operation} ".join(describe(operand, names, nested=True) for operand in operands)
+    return f"({text})" if nested else text
+
+
+def _inputs_in(term: Term) -> set[int]:
+    if not isinstance(term, tuple):
+        return set()
+    return {term[1]} if term[0] == "size" else set().union(*map(_inputs_in, term[1:]))

@@ -1,0 +1,146 @@
+"""What the float model does, which a captured graph must do too."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Node
+
+from fxquant.capture.boundary import Boundary
+from fxquant.capture.hooks import HookWatch
+from fxquant.capture.lines import line_of
+from fxquant.capture.structure import cloned, description_of, leaves_of, map_leaves, pattern_of
+from fxquant.capture.torch_transformers import noting_nested_encoders
+from fxquant.core.errors import CaptureError, ConfigError
+from fxquant.core.torch_private.modules import own_state
+from fxquant.graph.example import Behaviour, plain_run, record_run, trial_run
+
+
+class Mismatch(CaptureError):
+    """The graph was made, but computes something else than the model."""
+
+
+class Oracle:
+    """Runs `model` on the example, and then on other values of the same shapes.
+
+    The second call shows up a graph that is right only by chance, as with a mask of all ones, and one that
+    has lost the state which the model carries from call to call.
+    """
+
+    def __init__(self, model: nn.Module, boundary: Boundary) -> None:
+        self.hooks = HookWatch()
+        self.calls: list[tuple[Mapping[str, Any], Any]] = []
+        self.stores_in_arguments = False
+        """Whether a call puts tensors that it does not return into a list, dict or object that it was given."""
+        self.nested_encoders: set[str] = set()
+        before = _plain_state(model)
+        with (
+            self.hooks.watching(model),
+            noting_nested_encoders(model, self.nested_encoders),
+            trial_run(model),
+        ):
+            try:
+                self._run(model, boundary)
+            except Exception as error:
+                raise ConfigError(
+                    f"The float {type(model).__name__} fails on the example inputs{line_of(error)}: {error}. "
+                    "Pass example inputs that the model can run on."
+                ) from error
+            after_one = _plain_state(model)
+            with contextlib.suppress(Exception):  # the model need not take made-up values
+                self._run(model, boundary.with_arguments(_varied(boundary.arguments)))
+        after = _plain_state(model)
+        self.changed = [name for name, value in after.items() if _differs(before.get(name), value)]
+        """The attributes that calls assign to."""
+        self.counters = [n for n in self.changed if type(after[n]) is int and after[n] != after_one.get(n)]
+        """Those among them that are numbers, and go on changing."""
+
+    def _run(self, model: nn.Module, boundary: Boundary) -> None:
+        call = boundary.with_arguments(cloned(boundary.arguments))
+        passed: list[Any] = []
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            passed.extend((value, leaves_of(value)) for value in (*args, *kwargs.values()))
+            return model(*args, **kwargs)
+
+        output = call.call(run, call.leaves())
+        self.calls.append((boundary.arguments, cloned(output)))
+        returned = set(map(id, leaves_of(output)))
+        for value, before in passed:
+            known = returned.union(map(id, before))
+            stored = (leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor))
+            self.stores_in_arguments |= any(id(leaf) not in known for leaf in stored)
+
+    def check(self, graph: GraphModule) -> dict[Node, Behaviour]:
+        """Raise unless `graph` agrees. Records its tensors on the example, and returns what each node did."""
+        with trial_run(graph):
+            (example, expected), *others = self.calls
+            actual, behaviours = record_run(graph, cloned(example))
+            self._compare(actual, expected, "the example inputs")
+            for arguments, expected in others:
+                self._compare(plain_run(graph, cloned(arguments)), expected, "inputs like the example")
+        return behaviours
+
+    def check_results(self, graph: GraphModule) -> None:
+        """Like `check`, but it records nothing."""
+        with trial_run(graph):
+            for arguments, expected in self.calls:
+                self._compare(plain_run(graph, cloned(arguments)), expected, "these inputs")
+
+    def _compare(self, actual: Any, expected: Any, inputs: str) -> None:
+        same_structure = pattern_of(actual, _anything) == pattern_of(expected, _anything)
+        if not same_structure or not all(map(_agree, leaves_of(actual), leaves_of(expected))):
+            raise Mismatch(f"the captured graph gives another result than the model on {inputs}")
+
+
+def _anything(leaf: Any) -> bool:
+    return True
+
+
+def _agree(got: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, torch.Tensor):
+        return not isinstance(got, torch.Tensor) and description_of(got) == description_of(wanted)
+    if not isinstance(got, torch.Tensor) or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    if not (wanted.is_floating_point() or wanted.is_complex()) or not wanted.numel():
+        return torch.equal(got, wanted)
+    # Masks hold huge numbers, which must not set the tolerance for the rest.
+    sizes = wanted.abs().nan_to_num(0, 0, 0)
+    slack = 1e-4 * float(sizes.masked_fill(sizes > 1e30, 0).max())
+    return torch.allclose(got, wanted, 1e-4, slack, equal_nan=True)
+
+
+def _varied(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(0)
+
+    def vary(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or not leaf.numel() or leaf.layout != torch.strided:
+            return leaf
+        values = leaf.detach().flatten().clone()
+        is_flat = bool((values == values[0]).all())
+        if leaf.is_floating_point():
+            noise = torch.rand(values.shape, generator=generator).to(values)
+            values = values + noise - 1 if is_flat and values[0] == 0 else values * (1 - noise / 2)
+        elif is_flat and len(values) > 1 and values[0] in (0, 1):
+            values[-1] = not values[0]
+        elif leaf.dtype != torch.bool:
+            values = values.roll(1) if values.max() > 1 and leaf.dim() > 1 else values
+        return torch.empty_like(leaf).copy_(values.view(leaf.shape))
+
+    return map_leaves(dict(arguments), vary)
+
+
+def _plain_state(model: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): list(value) if isinstance(value, list) else value
+        for path, module in model.named_modules()
+        for name, value in own_state(module)
+    }
+
+
+def _differs(before: Any, after: Any) -> bool:
+    if isinstance(before, list) and isinstance(after, list):
+        return len(before) != len(after) or any(map(_differs, before, after))
+    return before != after if type(before) is type(after) in (int, float, str, bool) else before is not after

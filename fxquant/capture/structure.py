@@ -1,0 +1,170 @@
+"""Nested inputs and outputs, taken apart into their tensors and put together again."""
+
+import copy
+import dataclasses
+import enum
+import functools
+import types
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.fx import Proxy
+
+from fxquant.core.errors import InputError
+
+Pattern = tuple[Any, ...]
+"""A literal that a graph can hold: ("free",), ("tensor",), ("fixed", value), ("described", text), or
+(kind of container, keys, patterns of the parts)."""
+_TRACED = (torch.Tensor, Proxy)
+_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_DEEPEST = 4
+
+
+def parts_of(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    """The kind of container that `value` is and its parts by key; None for a leaf."""
+    if isinstance(value, Mapping):
+        return "mapping", dict(value)
+    is_one_size = isinstance(value, torch.Size) and not any(isinstance(n, torch.SymInt) for n in value)
+    if isinstance(value, tuple | list) and not is_one_size:
+        return "sequence", dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "fields", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return ("fields", dict(vars(value))) if _is_record(value) and _holds_tensors(value, _DEEPEST) else None
+
+
+def _is_record(value: Any) -> bool:
+    is_plain = not callable(value) and not isinstance(value, (*_TRACED, enum.Enum, types.ModuleType))
+    return is_plain and bool(getattr(value, "__dict__", None))
+
+
+def _holds_tensors(value: Any, depth: int) -> bool:
+    """An object of any class, such as a key-value cache, is taken apart if there are tensors in it."""
+    if isinstance(value, _TRACED) or depth == 0:
+        return isinstance(value, _TRACED)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    parts = value if isinstance(value, tuple | list) else vars(value).values() if _is_record(value) else ()
+    return any(_holds_tensors(part, depth - 1) for part in parts)
+
+
+def is_literal(value: Any) -> bool:
+    """Whether a graph can hold `value` among a call's arguments."""
+    if type(value) in (tuple, list):
+        return all(map(is_literal, value))
+    return value is None or value is ... or type(value) in _LITERALS
+
+
+def description_of(value: Any) -> str:
+    """Stands for a fixed argument that is not a literal: equal values, and only they, have the same one."""
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {value.shape} with checksum {zlib.crc32(value.tobytes()):08x}"
+    if (
+        isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+        and "<" not in value.__qualname__
+    ):
+        return f"{value.__module__}.{value.__qualname__}"
+    if type(value).__repr__ is object.__repr__ and _is_record(value):
+        return f"{type(value).__qualname__}({vars(value)})"
+    return repr(value)
+
+
+def assemble(cls: Any, parts: Mapping[Any, Any]) -> Any:
+    """A container of class `cls` that holds `parts`."""
+    if issubclass(cls, tuple | list):
+        return cls(*parts.values()) if hasattr(cls, "_fields") else cls(list(parts.values()))
+    if issubclass(cls, Mapping):
+        build: Any = functools.partial(cls, None) if issubclass(cls, defaultdict) else cls
+        return build(**parts) if dataclasses.is_dataclass(cls) else build(dict(parts))
+    instance = cls.__new__(cls)  # __post_init__ has already had its effect on the parts
+    for name, part in parts.items():
+        object.__setattr__(instance, name, part)
+    return instance
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    found = parts_of(value)
+    if found is None:
+        return function(value)
+    return assemble(type(value), {key: map_leaves(part, function) for key, part in found[1].items()})
+
+
+def leaves_of(value: Any) -> list[Any]:
+    found = parts_of(value)
+    return [value] if found is None else [leaf for part in found[1].values() for leaf in leaves_of(part)]
+
+
+def cloned(value: Any) -> Any:
+    """A copy that a model may write to."""
+    return map_leaves(value, lambda x: x.detach().clone() if isinstance(x, torch.Tensor) else _copied(x))
+
+
+def _copied(leaf: Any) -> Any:
+    return copy.deepcopy(leaf) if _is_record(leaf) else leaf
+
+
+def pattern_of(value: Any, is_free: Callable[[Any], bool]) -> Pattern:
+    found = parts_of(value)
+    if found is None:
+        if is_free(value):
+            return ("tensor",) if isinstance(value, torch.Tensor) else ("free",)
+        return ("fixed", value) if is_literal(value) else ("described", description_of(value))
+    kind, parts = found
+    return kind, tuple(parts), tuple(pattern_of(part, is_free) for part in parts.values())
+
+
+def unpack_argument(value: Any, name: str, pattern: Pattern) -> list[Any]:
+    """Called by graphs: the free leaves of an argument, once the rest is seen to be as in the example."""
+    kind = pattern[0]
+    if kind == "tensor" and not isinstance(value, _TRACED):
+        raise _unlike_example(name, "a tensor", value)
+    if kind in ("free", "tensor"):
+        return [value]
+    if kind == "described":
+        if isinstance(value, torch.Tensor) or description_of(value) != pattern[1]:
+            raise _unlike_example(name, pattern[1], value)
+        return []
+    if kind == "fixed":
+        if isinstance(value, torch.Tensor) or not (value is pattern[1] or value == pattern[1]):
+            raise _unlike_example(name, "its default" if pattern[1] is ... else repr(pattern[1]), value)
+        return []
+    found = parts_of(value)
+    if found is None or found[0] != kind or set(found[1]) != set(pattern[1]):
+        expected = f"{len(pattern[1])} items" if kind == "sequence" else f"the keys {list(pattern[1])}"
+        raise _unlike_example(name, expected, value)
+    return [
+        leaf
+        for key, part in zip(pattern[1], pattern[2], strict=True)
+        for leaf in unpack_argument(found[1][key], f"{name}[{key!r}]", part)
+    ]
+
+
+def _unlike_example(name: str, expected: str, value: Any) -> InputError:
+    found = parts_of(value)
+    if found is not None:
+        given = f"{len(found[1])} items" if found[0] == "sequence" else f"the keys {list(found[1])}"
+    else:
+        given = "a tensor" if isinstance(value, torch.Tensor) else "nothing" if value is ... else repr(value)
+    return InputError(
+        f"Argument {name}: the model was captured with {expected}, and this call gives {given}. The graph holds "
+        "only the code that ran for the example, so prepare the model with example inputs like this call's."
+    )
+
+
+class Assemble(nn.Module):
+    """Called by graphs: builds an output of a class that fx has no literal for."""
+
+    def __init__(self, cls: type, constants: Mapping[Any, Any] | None = None) -> None:
+        """`constants` are the parts that are not literals, such as classes. The graph gives None for them."""
+        super().__init__()
+        self.cls, self.constants = cls, dict(constants or {})
+
+    def forward(self, parts: Mapping[Any, Any]) -> Any:
+        return assemble(self.cls, {**parts, **self.constants})
+
+    def extra_repr(self) -> str:
+        return self.cls.__qualname__

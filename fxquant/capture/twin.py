@@ -1,0 +1,131 @@
+"""Private copies of the user's model, without what only gets in the way of capturing it."""
+
+import copy
+import inspect
+import types
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fxquant.core.errors import CaptureError, ConfigError
+from fxquant.core.torch_private import modules as private
+from fxquant.core.torch_private.graphs import shallow_module_copy
+
+_TABLES = (dict, OrderedDict, set)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any DataParallel, DistributedDataParallel and torch.compile wrappers."""
+    while (name := private.wrapped_child(model)) is not None:
+        model = private.children_table(model)[name]
+    return model
+
+
+def paths_and_aliases(model: nn.Module) -> tuple[list[str], dict[str, str]]:
+    """Every path by which a rule may name a module; and for those that graphs don't use, the one they do.
+
+    Graphs use a shared module's first path, and leave out the wrappers' own levels, such as `module.`.
+    """
+
+    def walk(module: nn.Module, full: str, short: str) -> Iterator[tuple[nn.Module, str, str]]:
+        yield unwrapped(module), full, short
+        skipped = private.wrapped_child(module)
+        for name, child in private.children_table(module).items():
+            if child is not None:
+                inner = short if name == skipped else f"{short}.{name}".lstrip(".")
+                yield from walk(child, f"{full}.{name}".lstrip("."), inner)
+
+    first: dict[nn.Module, str] = {}
+    used: dict[str, str] = {}
+    for module, full, short in walk(model, "", ""):
+        used[short] = first.setdefault(module, short)
+        used.setdefault(full, used[short])
+    return list(used), {path: target for path, target in used.items() if path != target}
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy without wrappers."""
+    for path, module in model.named_modules():
+        if private.is_scripted(module):
+            raise CaptureError(
+                f"{path or 'The model'} is a TorchScript module, whose Python code is gone. "
+                "Pass the nn.Module that it was made from."
+            )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ConfigError(
+                f"{name} is lazy and has no values yet. Run the model once, or load its weights."
+            )
+    return _copied(_without_wrappers(model, {}), {})
+
+
+def sibling(model: nn.Module) -> nn.Module:
+    """A copy with state of its own, which shares `model`'s parameters."""
+    return _copied(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _without_wrappers(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn.Module:
+    """`module` itself if it has no wrappers; otherwise shallow copies stand in for what had to change."""
+    if module in done:
+        return done[module]
+    done[module], children = module, private.children_table(module)
+    if (name := private.wrapped_child(module)) is not None:
+        done[module] = _without_wrappers(children[name], done)
+        if any(private.hook_tables(module)):
+            done[module] = shallow_module_copy(done[module])
+            private.move_hooks(module, done[module])
+        return done[module]
+    new = {name: _without_wrappers(child, done) for name, child in children.items() if child is not None}
+    if any(new[name] is not children[name] for name in new):
+        done[module] = shallow_module_copy(module)
+        private.children_table(done[module]).update(new)
+    return done[module]
+
+
+def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    # deepcopy rejects tensors with a history, such as the `weight` that hook-based weight norm leaves.
+    for module in model.modules():
+        memo.update(
+            {id(v): type(v)() for v in vars(module).values() if type(v) in _TABLES and not v}
+        )  # for speed
+        for _, value in private.own_state(module):
+            items = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            )
+            memo.update(
+                {id(v): v.detach().clone() for v in items if isinstance(v, torch.Tensor) and not v.is_leaf}
+            )
+    try:
+        twin = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise CaptureError(
+            f"{type(model).__name__} cannot be copied, and fxquant never changes the original: {error}. "
+            "Remove the attribute that copy.deepcopy fails on."
+        ) from error
+    for module in twin.modules():
+        # After `model.forward = torch.compile(model.forward)`, the copy would go on calling the original.
+        forward = private.uncompiled(vars(module).get("forward"))
+        if inspect.ismethod(forward) and id(forward.__self__) in memo:
+            module.forward = types.MethodType(forward.__func__, memo[id(forward.__self__)])
+    return twin
+
+
+def settle_weights(model: nn.Module) -> None:
+    """In a private copy, make each weight that is computed from others a plain parameter with that value."""
+    for module in list(model.modules()):
+        hooks = private.hook_tables(module)[0]
+        for key, hook in list(hooks.items()):
+            if isinstance(hook, private.WEIGHT_HOOKS):
+                hook.remove(module)
+                del hooks[key]
+        if parametrize.is_parametrized(module):
+            # torch's own removal edits the module's class, which the copy shares with the original.
+            values = {name: getattr(module, name).detach().clone() for name in module.parametrizations}  # type: ignore[union-attr]
+            module.__class__ = parametrize.type_before_parametrizations(module)
+            del module.parametrizations
+            for name, value in values.items():
+                module.register_parameter(name, nn.Parameter(value, value.is_floating_point()))

@@ -1,0 +1,103 @@
+"""Runs a graph on the example inputs, to learn what each node gives and does."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_aggregate
+
+from fxquant.core.torch_private.dispatch import write_count
+from fxquant.graph.facts import TensorInfo, record
+from fxquant.graph.macs import MacCounter
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a node did."""
+
+    views: tuple[Node, ...]
+    """Inputs whose memory the result shares."""
+    writes: tuple[Node, ...]
+    """Inputs that were changed in place."""
+    impure: bool
+    """It drew random numbers, or returned nothing and so is there for another purpose."""
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_aggregate(value, lambda leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None)
+    return found
+
+
+@contextlib.contextmanager
+def trial_run(model: nn.Module) -> Iterator[None]:
+    """Run `model` without gradients, and leave its buffers and the random generator as they were."""
+    before = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            for buffer, saved in before:
+                if buffer.layout == torch.strided and not torch.equal(buffer, saved):
+                    buffer.data = saved
+
+
+def _memory(value: Any) -> set[int]:
+    dense = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided)
+    return {id(tensor.untyped_storage()) for tensor in dense}
+
+
+class _Runner(Interpreter):
+    def __init__(self, model: GraphModule, arguments: Mapping[str, Any]) -> None:
+        super().__init__(model)
+        self.extra_traceback = False
+        self.arguments = arguments
+
+    def placeholder(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return self.arguments[target.lstrip("*")]
+
+
+class _Recorder(_Runner):
+    def __init__(self, model: GraphModule, arguments: Mapping[str, Any]) -> None:
+        super().__init__(model, arguments)
+        self.behaviours: dict[Node, Behaviour] = {}
+
+    def run_node(self, n: Node) -> Any:
+        inputs = {source: self.env[source] for source in n.all_input_nodes}
+        counts = {source: list(map(write_count, tensors_in(value))) for source, value in inputs.items()}
+        generator = torch.get_rng_state()
+        with MacCounter() as counter:
+            result = super().run_node(n)
+        memory = _memory(result)
+        self.behaviours[n] = Behaviour(
+            views=tuple(source for source, value in inputs.items() if memory & _memory(value)),
+            writes=tuple(
+                s for s, value in inputs.items() if counts[s] != list(map(write_count, tensors_in(value)))
+            ),
+            impure=result is None or not torch.equal(generator, torch.get_rng_state()),
+        )
+        record(
+            n, tensor=TensorInfo.of(result) if isinstance(result, torch.Tensor) else None, macs=counter.macs
+        )
+        return result
+
+
+def plain_run(model: GraphModule, arguments: Mapping[str, Any]) -> Any:
+    """The output, given a value for each of the graph's parameters."""
+    return _Runner(model, arguments).run()
+
+
+def record_run(model: GraphModule, arguments: Mapping[str, Any]) -> tuple[Any, dict[Node, Behaviour]]:
+    """Record each node's tensor; return the output and what each node did. `arguments` may be written to."""
+    recorder = _Recorder(model, arguments)
+    return recorder.run(), recorder.behaviours
+
+
+def run_example(model: GraphModule, arguments: Mapping[str, Any]) -> tuple[Any, dict[Node, Behaviour]]:
+    """`record_run`, leaving the model's state as it was."""
+    with trial_run(model):
+        return record_run(model, arguments)

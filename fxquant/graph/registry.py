@@ -1,0 +1,94 @@
+"""One identity per op, however a call is spelled: module, function or method, by position or keyword."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from fxquant.graph.edits import module_of
+from fxquant.graph.facts import facts
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Module classes, functions, operators and method names that take the same parameters.
+
+    A module's parameters come from its call's arguments, and then from its attributes of the same names.
+    """
+
+    targets: Sequence[Any]
+    required: Sequence[str] = ("input",)
+    """Leading parameters. A last one written `*name` takes a sequence, or the remaining arguments."""
+    optional: Mapping[str, Any] = field(default_factory=dict)
+    """Further parameters in order, with their defaults."""
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    """What this spelling leaves no choice about, such as the limits of `relu6`."""
+
+    def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
+        """The call's arguments by name, or None if they don't fit."""
+        names = [name.lstrip("*") for name in (*self.required, *self.optional)]
+        args: Sequence[Any] = node.args
+        last = len(self.required) - 1
+        if self.required[last].startswith("*") and len(args) > last + 1:
+            args = (*args[:last], args[last:])
+        if len(args) > len(names) or not set(node.kwargs) <= set(names[len(args) :]):
+            return None
+        settings = {name: getattr(module, name) for name in names[1:] if hasattr(module, name)}
+        bound = {**self.optional, **settings, **dict(zip(names, args, strict=False)), **node.kwargs}
+        return {**bound, **self.implied} if len(bound) == len(names) else None
+
+
+class Op:
+    name: str
+    spellings: Sequence[Spelling]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node, recognised."""
+
+    node: Node
+    op: Any
+    args: Mapping[str, Any]
+    module: Any
+    """The called module, or None."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name]
+
+
+_SPELLINGS: dict[Any, list[tuple[Op, Spelling]]] = {}
+OpType = TypeVar("OpType", bound=type[Op])
+
+
+def register_op(cls: OpType) -> OpType:
+    """Class decorator: make an op's spellings known. A later op wins a spelling from an earlier one."""
+    op = cls()
+    for spelling in op.spellings:
+        for target in spelling.targets:
+            _SPELLINGS.setdefault(target, []).insert(0, (op, spelling))
+    return cls
+
+
+def is_spelling(target: Any) -> bool:
+    return target in _SPELLINGS
+
+
+def recognise(node: Node) -> Call | None:
+    """The op that `node` calls. Classes match exactly: a subclass may compute something else."""
+    if not node.op.startswith("call_") or facts(node).effect:
+        return None
+    module = module_of(node)
+    target = node.target if module is None else type(module)
+    packet = getattr(target, "overloadpacket", None)
+    for op, spelling in (*_SPELLINGS.get(target, []), *_SPELLINGS.get(packet, [])):
+        if (args := spelling.bind(node, module)) is not None:
+            return Call(node, op, args, module)
+    return None
+
+
+def calls_of(graph: Graph, op: type[Op]) -> list[Call]:
+    """Every call of `op` or of a subclass, in graph order."""
+    return [call for call in map(recognise, graph.nodes) if call and isinstance(call.op, op)]

@@ -1,0 +1,79 @@
+"""Elementwise activations, which a layer's kernel can apply before it writes."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.ops.base import KernelOp, setting
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+aten = torch.ops.aten
+_INPLACE = {"inplace": False}
+
+
+def _plain(kind: str, *targets: Any, **implied: float | None) -> Spelling:
+    return Spelling(targets, optional=_INPLACE, implied={"kind": kind, **implied})
+
+
+@register_op
+class Activation(KernelOp):
+    name = "activation"
+    spellings = (
+        _plain("clamp", nn.ReLU, F.relu, torch.relu, "relu", aten.relu, min=0.0, max=None),
+        _plain("clamp", nn.ReLU6, F.relu6, aten.relu6, min=0.0, max=6.0),
+        _plain("hardswish", nn.Hardswish, F.hardswish, aten.hardswish),
+        _plain("hardsigmoid", nn.Hardsigmoid, F.hardsigmoid, aten.hardsigmoid),
+        _plain("silu", nn.SiLU, F.silu, aten.silu),
+        _plain("sigmoid", nn.Sigmoid, F.sigmoid, torch.sigmoid, "sigmoid", aten.sigmoid),
+        _plain("tanh", nn.Tanh, F.tanh, torch.tanh, "tanh", aten.tanh),
+        Spelling(
+            (nn.Hardtanh, F.hardtanh, aten.hardtanh),
+            optional={"min_val": -1.0, "max_val": 1.0, **_INPLACE},
+            implied={"kind": "hardtanh"},
+        ),
+        Spelling(
+            (torch.clamp, torch.clip, "clamp", "clip", aten.clamp, aten.clip),
+            optional={"min": None, "max": None},
+            implied={"kind": "clamp"},
+        ),
+        Spelling(
+            (nn.LeakyReLU, F.leaky_relu, aten.leaky_relu),
+            optional={"negative_slope": 0.01, **_INPLACE},
+            implied={"kind": "leaky_relu"},
+        ),
+        Spelling((nn.GELU, F.gelu, aten.gelu), optional={"approximate": "none"}, implied={"kind": "gelu"}),
+    )
+
+    def activation(self, call: Call) -> steps.Activation:
+        match call["kind"]:
+            case "clamp":
+                return _clamp(_number(call, "min"), _number(call, "max"))
+            case "hardtanh":
+                return _clamp(_number(call, "min_val"), _number(call, "max_val"))
+            case "leaky_relu":
+                return steps.Activation("leaky_relu", slope=_number(call, "negative_slope") or 0.0)
+            case "gelu" if setting(call, "approximate") == "tanh":
+                return steps.Activation("gelu_tanh")
+        return steps.Activation(call["kind"])
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Activate:
+        return steps.Activate(**build.common(call["input"]), activation=self.activation(call))
+
+
+def _number(call: Call, name: str) -> float | None:
+    value = setting(call, name)
+    if isinstance(value, torch.Tensor) or (value is not None and math.isnan(value)):
+        raise Unsupported(f"its {name} is not a plain number")
+    return None if value is None else float(value)
+
+
+def _clamp(low: float | None, high: float | None) -> steps.Activation:
+    low, high = None if low == -math.inf else low, None if high == math.inf else high
+    if low is not None and high is not None and low > high:
+        raise Unsupported("its lower limit is above its upper one")
+    return steps.Activation("clamp", low, high)

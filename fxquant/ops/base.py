@@ -1,0 +1,67 @@
+"""What an op tells the passes."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from fxquant.graph.edits import constant_value, is_constant
+from fxquant.graph.registry import Call, Op
+from fxquant.kernels.program import Step
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+
+class Operands(enum.Enum):
+    """Whether an op's operands may be stored as uint8. Even so they are only on the way to an int8 layer."""
+
+    FLOAT = enum.auto()
+    COMMUTE = enum.auto()
+    """The op moves or picks values, so rounding before it or after it gives the same integers."""
+    ROUNDED = enum.auto()
+    """The op computes new values. Operands are observed, and rounded if their ranges allow it."""
+
+
+class KernelOp(Op):
+    """An op that can run inside a region."""
+
+    operands = Operands.FLOAT
+    is_view = False
+    """torch does it for free, so it joins a region only between two steps that compute something."""
+    starts_region = False
+    """The op is worth a region of its own. Others join one only if they are connected to such an op."""
+    weighs_operands = False
+    """`error_gain` asks for the peaks of operands, so even those that are never rounded are observed."""
+
+    def normalise(self, call: Call) -> None:
+        """Rewrite the call into the form that the other methods expect. The result must not change."""
+
+    def step(self, call: Call, build: StepBuilder) -> Step:
+        """The kernel step for this call. Raises `Unsupported` with the reason if there is none."""
+        raise NotImplementedError
+
+    def roundable(self, call: Call) -> list[Node]:
+        """The operands that `operands` speaks of."""
+        return [call["input"]]
+
+    def keeps_range(self, call: Call) -> bool:
+        """For an op that commutes with rounding: whether its result holds only zeros and values of its input."""
+        return True
+
+    def error_gain(self, call: Call, operand: Node, peak: Callable[[Node], float]) -> float:
+        """By how much a rounding error in `operand` grows. `peak` gives an operand's largest magnitude."""
+        return 1.0
+
+
+def setting(call: Call, name: str) -> Any:
+    """An argument that must be the same in every call."""
+    if not is_constant(call[name]):
+        raise Unsupported(f"its {name} is computed at run time")
+    return constant_value(call[name])
+
+
+def per_axis(call: Call, name: str, rank: int) -> tuple[Any, ...]:
+    """A setting that is one number, or one for each of `rank` axes."""
+    value = setting(call, name)
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * rank if len(values) == 1 else values

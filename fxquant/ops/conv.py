@@ -1,0 +1,107 @@
+"""Convs and transposed convs of one to three dimensions."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.nn import reference
+from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
+from fxquant.ops.base import per_axis, setting
+from fxquant.ops.builder import StepBuilder
+from fxquant.ops.layer import LayerOp, constant_weights, set_weights
+
+aten = torch.ops.aten
+
+CONVS: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+SAME_CONVS = (SameConv1d, SameConv2d, SameConv3d)
+_REFERENCES = (reference.Conv1d, reference.Conv2d, reference.Conv3d)
+_TRANSPOSED: tuple[Any, ...] = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_TRANSPOSED_REFERENCES = (reference.ConvTranspose1d, reference.ConvTranspose2d, reference.ConvTranspose3d)
+
+
+@register_op
+class Conv(LayerOp):
+    name = "conv"
+    spellings = (
+        Spelling((*CONVS, *SAME_CONVS, *_REFERENCES)),
+        *(
+            Spelling(
+                functions,
+                ("input", "weight"),
+                {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
+                {"rank": rank},
+            )
+            for rank, functions in enumerate(
+                ((F.conv1d, aten.conv1d), (F.conv2d, aten.conv2d), (F.conv3d, aten.conv3d)), start=1
+            )
+        ),
+    )
+
+    def to_module(self, call: Call) -> tuple[nn.Module, Node]:
+        weight, bias = constant_weights(call)
+        rank, groups = call["rank"], setting(call, "groups")
+        geometry: Any = {name: per_axis(call, name, rank) for name in ("stride", "padding", "dilation")}
+        channels = (weight.shape[1] * groups, weight.shape[0])
+        module = CONVS[rank - 1](*channels, tuple(weight.shape[2:]), groups=groups, device="meta", **geometry)
+        return set_weights(module, weight, bias), call["input"]
+
+    def reference_class(self, module: Any) -> Any:
+        return _REFERENCES[len(module.kernel_size) - 1]
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Conv:
+        fields, conv = self.layer_fields(call, build), call.module
+        padding = tuple((amount, amount) for amount in conv.padding)
+        return steps.Conv(
+            **fields, stride=conv.stride, dilation=conv.dilation, padding=padding, groups=conv.groups
+        )
+
+
+@register_op
+class ConvTranspose(LayerOp):
+    name = "conv_transpose"
+    spellings = (
+        Spelling((*_TRANSPOSED, *_TRANSPOSED_REFERENCES), optional={"output_size": None}),
+        Spelling(
+            (
+                *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+                *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
+            ),
+            ("input", "weight"),
+            {"bias": None, "stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1},
+        ),
+    )
+
+    def to_module(self, call: Call) -> tuple[nn.Module, Node]:
+        weight, bias = constant_weights(call)
+        rank, groups = weight.dim() - 2, setting(call, "groups")
+        names = ("stride", "padding", "output_padding", "dilation")
+        geometry: Any = {name: per_axis(call, name, rank) for name in names}
+        channels = (weight.shape[0], weight.shape[1] * groups)
+        module = _TRANSPOSED[rank - 1](
+            *channels, tuple(weight.shape[2:]), groups=groups, device="meta", **geometry
+        )
+        return set_weights(module, weight, bias), call["input"]
+
+    def reference_class(self, module: Any) -> Any:
+        return _TRANSPOSED_REFERENCES[len(module.kernel_size) - 1]
+
+    def transposed_groups(self, module: Any) -> int:
+        return module.groups
+
+    def step(self, call: Call, build: StepBuilder) -> steps.ConvTranspose:
+        fields, conv = self.layer_fields(call, build), call.module
+        size = call["output_size"]
+        return steps.ConvTranspose(
+            **fields,
+            stride=conv.stride,
+            dilation=conv.dilation,
+            padding=conv.padding,
+            output_padding=conv.output_padding,
+            groups=conv.groups,
+            output_size=None if size is None else build.sizes(size)[-len(conv.stride) :],
+        )

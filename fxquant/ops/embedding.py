@@ -1,0 +1,95 @@
+"""Embedding tables. A lookup does no arithmetic, so they are quantized only to save space: in mode weight_only."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxquant.core.errors import ConfigError
+from fxquant.core.torch_private.graphs import shallow_module_copy
+from fxquant.graph.edits import (
+    PathChooser,
+    constant_value,
+    is_constant,
+    owner,
+    remove_if_unused,
+    respell,
+    set_attribute,
+)
+from fxquant.graph.facts import is_float32, name_of, shape_of
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.nn.embedding import ReferenceEmbedding
+from fxquant.observers.base import Factory
+from fxquant.observers.weights import weight_qparams
+from fxquant.ops.base import KernelOp
+from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.layer import as_parameter, parameters_behind, quantized_weight
+
+_FOR_TRAINING = {"scale_grad_by_freq": False, "sparse": False}
+
+
+@register_op
+class Embedding(KernelOp):
+    name = "embedding"
+    starts_region = True
+    spellings = (
+        Spelling((nn.Embedding, ReferenceEmbedding), optional={"max_norm": None}),
+        Spelling(
+            (F.embedding,),
+            ("input", "weight"),
+            {"padding_idx": None, "max_norm": None, "norm_type": 2.0, **_FOR_TRAINING},
+        ),
+        Spelling(
+            (torch.ops.aten.embedding,),
+            ("weight", "input"),
+            {"padding_idx": -1, **_FOR_TRAINING},
+            {"max_norm": None},
+        ),
+    )
+
+    def normalise(self, call: Call) -> None:
+        """Each lookup in a learned table gets a module of its own, which conversion can replace."""
+        node, model = call.node, owner(call.node)
+        if call.module is not None:
+            if any(
+                other.target == node.target and other < node for other in model.graph.find_nodes(op=node.op)
+            ):
+                node.target = PathChooser.around(node.graph).choose(str(node.target))
+                set_attribute(model, node.target, shallow_module_copy(call.module))
+            return
+        weight = call["weight"]
+        if (
+            is_float32(weight)
+            and is_constant(weight)
+            and parameters_behind(weight)
+            and call["max_norm"] is None
+        ):
+            padding = None if call["padding_idx"] == -1 else call["padding_idx"]
+            rows, width = shape_of(weight)
+            table = nn.Embedding(rows, width, padding_idx=padding, device="meta")
+            table.weight = as_parameter(constant_value(weight), weight)
+            path = PathChooser.around(node.graph).choose(name_of(node).replace(":", "."))
+            set_attribute(model, path, table.train(model.training))
+            respell(node, "call_module", path, call["input"])
+            remove_if_unused(weight)
+
+    def reference_module(self, call: Call, observer: Factory) -> nn.Module:
+        try:
+            return ReferenceEmbedding(call.module.weight, weight_qparams(observer, call.module.weight))
+        except ConfigError as error:
+            raise ConfigError(f"{name_of(call.node)}: {error}") from error
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Embedding:
+        table: Any = call.module
+        if table is None or call["max_norm"] is not None:
+            raise Unsupported("its table is computed, or changed by max_norm")
+        indices = build.value(call["input"], (torch.int64, torch.int32))
+        if isinstance(table, ReferenceEmbedding):
+            weight = quantized_weight(table.values, table.weight_qparams, build)
+        else:
+            weight = steps.Weight(build.constant("weight", table.weight), None, tuple(table.weight.shape))
+        if 0 in weight.shape:
+            raise Unsupported("its table is empty")
+        return steps.Embedding(**{**build.common(), "inputs": (indices,)}, weight=weight)

@@ -1,0 +1,118 @@
+"""What convs, transposed convs and linears have in common: a weight with one row per output channel."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from fxquant.core.layouts import from_rows, pack_int4, to_rows
+from fxquant.graph.edits import target_of
+from fxquant.graph.registry import Call
+from fxquant.kernels.steps import Weight
+from fxquant.ops.base import KernelOp, setting
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+
+class LayerOp(KernelOp):
+    """Once a graph is normalised, each call with a constant weight is a plain torch module of its own."""
+
+    starts_region = True
+    can_be_dynamic_by_default = False
+
+    def to_module(self, call: Call) -> tuple[nn.Module, Node]:
+        """A module for a functional call, and the node to call it on. Raises `Unsupported` if there is none."""
+        raise NotImplementedError
+
+    def reference_class(self, module: Any) -> Any:
+        raise NotImplementedError
+
+    def channel_axis(self, module: Any) -> int:
+        """The channel axis of the input and of the output, counted from the end."""
+        return 1 - module.weight.dim()
+
+    def transposed_groups(self, module: Any) -> int | None:
+        return None
+
+    def groups(self, module: Any) -> int:
+        return getattr(module, "groups", 1)
+
+    def rows(self, module: Any) -> torch.Tensor:
+        return to_rows(module.weight.detach(), self.transposed_groups(module))
+
+    def weight_from_rows(self, module: Any, rows: torch.Tensor) -> torch.Tensor:
+        return from_rows(rows, module.weight.shape, self.transposed_groups(module))
+
+    def layer_fields(self, call: Call, build: StepBuilder) -> dict[str, Any]:
+        """The fields of a `Layer` step with a float input. Lowering adds the rounding and the fused ops."""
+        if call.module is None:
+            self.to_module(call)
+            raise Unsupported("its input is a constant")
+        if 0 in call.module.weight.shape:
+            raise Unsupported("its weight is empty")
+        return {
+            **build.common(call["input"]),
+            "mode": "float",
+            "weight": self._weight(call.module, build),
+            "bias": build.optional_constant("bias", call.module.bias),
+        }
+
+    def _weight(self, module: Any, build: StepBuilder) -> Weight:
+        if not hasattr(module, "weight_qparams"):
+            return Weight(build.constant("weight", module.weight), None, tuple(module.weight.shape))
+        return quantized_weight(
+            module.int_weight(), module.weight_qparams, build, self.transposed_groups(module)
+        )
+
+
+def quantized_weight(
+    values: torch.Tensor, grid: Any, build: StepBuilder, transposed_groups: int | None = None
+) -> Weight:
+    """The constants for int8 `values` on a `WeightQParams` grid. Grouped grids of 4 bits are packed."""
+    is_packed = grid.group_size is not None and grid.qmin >= -8 and grid.qmax <= 7
+    return Weight(
+        values=build.constant(
+            "weight", pack_int4(to_rows(values, transposed_groups)) if is_packed else values
+        ),
+        scale=build.constant("weight_scale", grid.scale),
+        shape=tuple(values.shape),
+        zero_point=build.optional_constant(
+            "weight_zero_point", grid.zero_point if grid.zero_point.any() else None
+        ),
+        bits=4 if is_packed else 8,
+        group_size=grid.group_size,
+    )
+
+
+def set_weights(module: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+    """Give `module` these tensors. Parameters stay the same objects, so tied weights stay tied."""
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        is_plain = tensor is not None and not isinstance(tensor, nn.Parameter)
+        setattr(module, name, nn.Parameter(tensor.detach()) if tensor is not None and is_plain else tensor)
+    return module.eval()
+
+
+def constant_weights(call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
+    weight, bias = setting(call, "weight"), setting(call, "bias")
+    return as_parameter(weight, call["weight"]), None if bias is None else as_parameter(bias, call["bias"])
+
+
+def as_parameter(value: torch.Tensor, source: Node) -> nn.Parameter:
+    """A constant's value as a parameter, which is trained only if what it was computed from is."""
+    if isinstance(value, nn.Parameter):
+        return value
+    is_trained = any(parameter.requires_grad for parameter in parameters_behind(source))
+    is_dense = value.is_contiguous() or (value.dim() == 4 and value.movedim(1, -1).is_contiguous())
+    return nn.Parameter(value.detach() if is_dense else value.detach().contiguous(), is_trained)
+
+
+def parameters_behind(constant: Node) -> list[nn.Parameter]:
+    found, pending, seen = [], [constant], {constant}
+    while pending:
+        node = pending.pop()
+        if node.op in ("get_attr", "call_module"):
+            value = target_of(node)
+            found += list(value.parameters()) if isinstance(value, nn.Module) else [value]
+        pending += [source for source in node.all_input_nodes if source not in seen]
+        seen.update(pending)
+    return [value for value in found if isinstance(value, nn.Parameter)]

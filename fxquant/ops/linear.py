@@ -1,0 +1,51 @@
+"""Linear layers."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from fxquant.graph.edits import is_constant
+from fxquant.graph.facts import facts, name_of, record, tensor_of
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.nn import reference
+from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.layer import LayerOp, constant_weights, set_weights
+
+
+@register_op
+class Linear(LayerOp):
+    name = "linear"
+    can_be_dynamic_by_default = True
+    spellings = (
+        Spelling((nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, reference.Linear)),
+        Spelling((F.linear, torch.ops.aten.linear), ("input", "weight"), {"bias": None}),
+    )
+
+    def normalise(self, call: Call) -> None:
+        """A bias that is computed in each call need not keep the product in float."""
+        if call.module is None and is_constant(call["weight"]) and not is_constant(call["bias"]):
+            node, bias = call.node, call["bias"]
+            node.args, node.kwargs = (call["input"], call["weight"]), {}
+            with node.graph.inserting_after(node):
+                total = node.graph.call_function(operator.add, (node, bias))
+            node.replace_all_uses_with(total, lambda user: user is not total)
+            record(total, name=f"{name_of(node)}:bias", origin=facts(node).origin, tensor=tensor_of(node))
+
+    def to_module(self, call: Call) -> tuple[nn.Module, Node]:
+        weight, bias = constant_weights(call)
+        if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            raise Unsupported("its weight is not a matrix, or its bias not one number per output")
+        return set_weights(nn.Linear(weight.shape[1], weight.shape[0], device="meta"), weight, bias), call[
+            "input"
+        ]
+
+    def reference_class(self, module: Any) -> Any:
+        return reference.Linear
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Linear:
+        return steps.Linear(**self.layer_fields(call, build))

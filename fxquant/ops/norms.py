@@ -1,0 +1,119 @@
+"""Batch, layer, RMS, group and instance norm."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxquant.graph.facts import shape_of
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.ops.base import KernelOp, per_axis, setting
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+aten = torch.ops.aten
+_AFFINE = {"weight": None, "bias": None}
+_STATISTICS = ("running_mean", "running_var")
+_SETTINGS = {"training": False, "momentum": 0.1, "eps": 1e-5}
+
+
+@register_op
+class BatchNorm(KernelOp):
+    name = "batch_norm"
+    spellings = (
+        Spelling(
+            (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, F.batch_norm),
+            ("input", *_STATISTICS),
+            _AFFINE | _SETTINGS,
+        ),
+        Spelling(
+            (torch.batch_norm, aten.batch_norm),
+            ("input", *_AFFINE, *_STATISTICS),
+            _SETTINGS | {"cudnn_enabled": True},
+        ),
+    )
+
+    def scale_and_shift(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+        """float64 factors and offsets, one per channel, that the norm amounts to."""
+        mean, variance, weight, bias = (setting(call, name) for name in (*_STATISTICS, *_AFFINE))
+        if mean is None or setting(call, "training"):
+            raise Unsupported("it normalises by each batch's own statistics")
+        scale = 1 / (variance.detach().double() + setting(call, "eps")).sqrt()
+        scale = scale if weight is None else scale * weight.detach()
+        return scale, (0 if bias is None else bias.detach()) - mean.detach() * scale
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Affine:
+        scale, shift = self.scale_and_shift(call)
+        return steps.Affine(
+            **build.common(call["input"]),
+            scale=build.constant("scale", scale.float()),
+            shift=build.constant("shift", shift.float()),
+        )
+
+
+@register_op
+class LayerNorm(KernelOp):
+    name = "layer_norm"
+    spellings = (
+        Spelling(
+            (nn.LayerNorm, F.layer_norm, torch.layer_norm, aten.layer_norm),
+            ("input", "normalized_shape"),
+            _AFFINE | {"eps": 1e-5, "cudnn_enable": True},
+            {"centred": True},
+        ),
+        Spelling(
+            (nn.RMSNorm, F.rms_norm, torch.rms_norm, aten.rms_norm),
+            ("input", "normalized_shape"),
+            {"weight": None, "eps": None},
+            {"bias": None, "centred": False},
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.LayerNorm:
+        shape = per_axis(call, "normalized_shape", 1)
+        if len(shape) != 1:
+            raise Unsupported("it normalises over several axes")
+        eps = setting(call, "eps")
+        return steps.LayerNorm(
+            **build.common(call["input"]),
+            width=shape[0],
+            eps=torch.finfo(torch.float32).eps if eps is None else float(eps),
+            centred=call["centred"],
+            **_affine(call, build),
+        )
+
+
+@register_op
+class GroupNorm(KernelOp):
+    name = "group_norm"
+    spellings = (
+        Spelling(
+            (nn.GroupNorm, F.group_norm, torch.group_norm, aten.group_norm),
+            ("input", "num_groups"),
+            _AFFINE | {"eps": 1e-5, "cudnn_enabled": True},
+        ),
+        *(
+            Spelling(
+                (kind,), ("input", "num_features", "track_running_stats", *_AFFINE, "eps"), {}, {"rank": rank}
+            )
+            for rank, kind in enumerate((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), start=3)
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.GroupNorm:
+        common, shape = build.common(call["input"]), shape_of(call["input"])
+        if "rank" in call.args and (call["track_running_stats"] or len(shape) != call["rank"]):
+            raise Unsupported("it keeps running statistics, or its input has no batch axis")
+        groups = setting(call, "num_groups") if "num_groups" in call.args else shape[1]
+        return steps.GroupNorm(
+            **common,
+            channels=shape[1],
+            groups=groups,
+            eps=float(setting(call, "eps")),
+            **_affine(call, build),
+        )
+
+
+def _affine(call: Call, build: StepBuilder) -> dict[str, Any]:
+    return {name: build.optional_constant(name, setting(call, name)) for name in _AFFINE}

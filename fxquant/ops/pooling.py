@@ -1,0 +1,140 @@
+"""Max pools, average pools and means."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from fxquant.graph.edits import bypass
+from fxquant.graph.facts import facts, record, shape_of, tensor_of
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.ops.base import KernelOp, Operands, per_axis, setting
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+aten = torch.ops.aten
+_WINDOW = {"stride": None, "padding": 0}
+_MAX_SETTINGS = _WINDOW | {"dilation": 1, "ceil_mode": False, "return_indices": False}
+
+
+def _for_each_rank(
+    targets: Callable[[int], tuple[Any, ...]], size: str, optional: dict[str, Any], **implied: Any
+) -> Iterator[Spelling]:
+    return (
+        Spelling(targets(rank), ("input", size), optional, {"rank": rank, **implied}) for rank in (1, 2, 3)
+    )
+
+
+def _named(module: str, function: str) -> Callable[[int], tuple[Any, ...]]:
+    return lambda rank: (
+        getattr(nn, f"{module}{rank}d"),
+        *(getattr(ns, f"{function}{rank}d") for ns in (F, aten)),
+    )
+
+
+def _window(call: Call) -> dict[str, Any]:
+    rank = call["rank"]
+    return {
+        "kernel": per_axis(call, "kernel_size", rank),
+        "stride": per_axis(call, "stride" if call["stride"] else "kernel_size", rank),
+        "padding": per_axis(call, "padding", rank),
+        "ceil_mode": bool(setting(call, "ceil_mode")),
+    }
+
+
+@register_op
+class MaxPool(KernelOp):
+    name = "max_pool"
+    operands = Operands.COMMUTE
+    spellings = (
+        *_for_each_rank(_named("MaxPool", "max_pool"), "kernel_size", _MAX_SETTINGS),
+        *_for_each_rank(lambda rank: (getattr(torch, f"max_pool{rank}d"),), "kernel_size", _MAX_SETTINGS),
+        *_for_each_rank(
+            lambda rank: tuple(getattr(ns, f"max_pool{rank}d_with_indices") for ns in (F, aten)),
+            "kernel_size",
+            _MAX_SETTINGS,
+            return_indices=True,
+        ),
+    )
+
+    def normalise(self, call: Call) -> None:
+        """Drop indices that nothing reads."""
+        node, users = call.node, list(call.node.users)
+        values_only = all(user.target is operator.getitem and user.args[1] == 0 for user in users)
+        if call["return_indices"] is not True or not users or not values_only:
+            return
+        settings = {name: call[name] for name in ("kernel_size", *_MAX_SETTINGS) if name != "return_indices"}
+        with node.graph.inserting_before(node):
+            pool = node.graph.call_function(
+                getattr(F, f"max_pool{call['rank']}d"), (call["input"],), settings
+            )
+        record(pool, name=facts(node).name, origin=facts(node).origin, tensor=tensor_of(users[0]))
+        for user in users:
+            bypass(user, pool)
+        node.graph.erase_node(node)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.MaxPool:
+        if call["return_indices"]:
+            raise Unsupported("its indices are used, and rounding first would make ties")
+        dilation = per_axis(call, "dilation", call["rank"])
+        return steps.MaxPool(**build.common(call["input"]), **_window(call), dilation=dilation)
+
+
+class _Average(KernelOp):
+    operands = Operands.ROUNDED
+
+    def error_gain(self, call: Call, operand: Node, peak: Callable[[Node], float]) -> float:
+        averaged = math.prod(shape_of(operand)) / max(math.prod(shape_of(call.node)), 1)
+        return max(averaged, 1) ** -0.5
+
+
+@register_op
+class AvgPool(_Average):
+    name = "avg_pool"
+    spellings = tuple(
+        _for_each_rank(
+            _named("AvgPool", "avg_pool"),
+            "kernel_size",
+            _WINDOW | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+        )
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.AvgPool:
+        return steps.AvgPool(
+            **build.common(call["input"]),
+            **_window(call),
+            count_include_pad=bool(setting(call, "count_include_pad")),
+            divisor=setting(call, "divisor_override"),
+        )
+
+
+@register_op
+class AdaptiveAvgPool(_Average):
+    name = "adaptive_avg_pool"
+    spellings = tuple(_for_each_rank(_named("AdaptiveAvgPool", "adaptive_avg_pool"), "output_size", {}))
+
+    def step(self, call: Call, build: StepBuilder) -> steps.AdaptiveAvgPool:
+        size = call["output_size"]
+        if isinstance(size, tuple | list):
+            sizes = tuple(None if length is None else build.size(length) for length in size)
+        else:
+            sizes = build.sizes(size)
+        sizes = sizes * call["rank"] if len(sizes) == 1 else sizes
+        return steps.AdaptiveAvgPool(**build.common(call["input"]), size=sizes)
+
+
+@register_op
+class Mean(_Average):
+    name = "mean"
+    spellings = (Spelling((torch.mean, "mean", aten.mean), ("input", "dim"), {"keepdim": False}),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Mean:
+        axes = per_axis(call, "dim", 1)
+        if not axes or None in axes or not shape_of(call.node):
+            raise Unsupported("it averages the whole tensor")
+        return steps.Mean(**build.common(call["input"]), axes=axes, keepdim=bool(setting(call, "keepdim")))

@@ -1,0 +1,177 @@
+"""Ops that rearrange a tensor, or do nothing at all in eval mode."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from fxquant.core.torch_private.exporting import UNSAFE_VIEW
+from fxquant.graph.edits import bypass, respell
+from fxquant.graph.facts import tensor_of
+from fxquant.graph.registry import Call, Spelling, register_op
+from fxquant.kernels import steps
+from fxquant.kernels.program import Step
+from fxquant.ops.base import KernelOp, Operands, per_axis, setting
+from fxquant.ops.builder import StepBuilder, Unsupported
+
+aten = torch.ops.aten
+
+
+class View(KernelOp):
+    operands = Operands.COMMUTE
+    is_view = True
+
+
+@register_op
+class Identity(View):
+    name = "identity"
+    spellings = (
+        Spelling((nn.Identity, aten.alias), implied={"training": False}),
+        Spelling(
+            (
+                *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+                *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout),
+                *(aten.dropout, aten.feature_dropout),
+            ),
+            optional={"p": 0.5, "training": True, "inplace": False},
+        ),
+    )
+
+    def normalise(self, call: Call) -> None:
+        if call["training"] is False and isinstance(call["input"], Node):
+            bypass(call.node, call["input"])
+
+    def step(self, call: Call, build: StepBuilder) -> Step:
+        raise Unsupported("it drops values at random")
+
+
+@register_op
+class Copy(View):
+    name = "copy"
+    spellings = (
+        Spelling(
+            ("contiguous", "clone", torch.clone, aten.contiguous, aten.clone),
+            optional={"memory_format": None},
+        ),
+        Spelling(("detach", torch.detach, aten.detach, "float")),
+        # Only casts from float32 to float32 are given a step.
+        Spelling(("to", "type"), optional={"dtype": None}),
+        Spelling(("type_as",), ("input", "other")),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Convert:
+        target = call.args.get("dtype")
+        if not (target is None or target is torch.float32):
+            raise Unsupported("it may move the tensor, or change its dtype")
+        return steps.Convert(**build.common(call["input"]))
+
+
+@register_op
+class Reshape(View):
+    name = "reshape"
+    spellings = (
+        Spelling(
+            (torch.reshape, "reshape", "view", aten.reshape, aten.view, UNSAFE_VIEW), ("input", "*shape")
+        ),
+    )
+
+    def normalise(self, call: Call) -> None:
+        """A region's result need not have the strides that a `view` of the float result relied on."""
+        source, result = tensor_of(call["input"]), tensor_of(call.node)
+        is_view = call.node.target in ("view", aten.view.default, UNSAFE_VIEW)
+        if is_view and source and result and source.dtype == result.dtype:
+            shape = call["shape"]
+            if not isinstance(shape, torch.dtype):
+                respell(call.node, "call_method", "reshape", call["input"], shape)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
+        return steps.Reshape(**build.common(call["input"]), shape=build.sizes(call["shape"]))
+
+
+@register_op
+class Flatten(View):
+    name = "flatten"
+    spellings = (
+        Spelling(
+            (nn.Flatten, torch.flatten, "flatten", aten.flatten), optional={"start_dim": 0, "end_dim": -1}
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Flatten:
+        start, end = setting(call, "start_dim"), setting(call, "end_dim")
+        return steps.Flatten(**build.common(call["input"]), start=start, end=end)
+
+
+@register_op
+class Permute(View):
+    name = "permute"
+    spellings = (Spelling((torch.permute, "permute", aten.permute), ("input", "*dims")),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Permute:
+        axes = per_axis(call, "dims", 1)
+        return steps.Permute(**build.common(call["input"]), axes=tuple(axis % len(axes) for axis in axes))
+
+
+@register_op
+class Transpose(View):
+    name = "transpose"
+    spellings = (
+        Spelling(
+            (torch.transpose, torch.swapaxes, "transpose", "swapaxes", aten.transpose),
+            ("input", "dim0", "dim1"),
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Transpose:
+        first, second = setting(call, "dim0"), setting(call, "dim1")
+        return steps.Transpose(**build.common(call["input"]), first=first, second=second)
+
+
+@register_op
+class Unsqueeze(View):
+    name = "unsqueeze"
+    spellings = (Spelling((torch.unsqueeze, "unsqueeze", aten.unsqueeze), ("input", "dim")),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
+        common, shape = build.common(call["input"]), build.shape(call["input"])
+        axis = setting(call, "dim") % (len(shape) + 1)
+        return steps.Reshape(**common, shape=(*shape[:axis], 1, *shape[axis:]))
+
+
+@register_op
+class Unflatten(View):
+    name = "unflatten"
+    spellings = (
+        Spelling((torch.unflatten, "unflatten", aten.unflatten), ("input", "dim", "sizes")),
+        Spelling((nn.Unflatten,), ("input", "dim", "unflattened_size")),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
+        common, shape = build.common(call["input"]), build.shape(call["input"])
+        parts = build.sizes(call["sizes" if call.module is None else "unflattened_size"])
+        axis = setting(call, "dim") % len(shape)
+        return steps.Reshape(**common, shape=(*shape[:axis], *parts, *shape[axis + 1 :]))
+
+
+@register_op
+class ReshapeAs(View):
+    name = "reshape"
+    spellings = (Spelling(("view_as", "reshape_as", aten.view_as, aten.reshape_as), ("input", "other")),)
+
+    def normalise(self, call: Call) -> None:
+        respell(call.node, "call_method", "reshape_as", call["input"], call["other"])
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
+        return steps.Reshape(**build.common(call["input"]), shape=build.shape(call["other"]))
+
+
+@register_op
+class Expand(KernelOp):
+    name = "expand"
+    spellings = (
+        Spelling(("expand_as", aten.expand_as), ("input", "other")),
+        Spelling(("expand", aten.expand), ("input", "*sizes"), implied={"other": None}),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> Step:
+        raise Unsupported("torch repeats values without copying them")
