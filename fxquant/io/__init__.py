@@ -1,0 +1,1 @@
+"""Files: observer state, saved models and exports."""

@@ -1,0 +1,148 @@
+"""Taking observers' statistics out of a prepared model, and putting them back."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.graph.model import Model
+from fxquant.io import container, site_state, warm_start
+from fxquant.io.files import PathLike, as_path
+from fxquant.io.site_state import StateError
+from fxquant.observers.site import ObserverSite
+
+KIND, VERSION = "observer_state", 1
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What became of each observer, by name."""
+
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    """In the model, but not in the state."""
+    unexpected: list[str] = field(default_factory=list)
+    """In the state, but not in the model."""
+    mismatched: dict[str, str] = field(default_factory=dict)
+    """In both, with the reason why they do not fit."""
+    batches: int | None = None
+    """How many batches `calibrate` had finished, if it wrote the file."""
+
+    def problems(self) -> list[str]:
+        """One line for each kind of misfit."""
+        groups = {"missing from the state": self.missing, "not in the model": self.unexpected}
+        for name, reason in self.mismatched.items():
+            groups.setdefault(reason, []).append(name)
+        return [f"{reason}: {', '.join(map(repr, names))}" for reason, names in groups.items() if names]
+
+
+def sites_of(prepared: nn.Module) -> dict[str, ObserverSite]:
+    if not isinstance(prepared, nn.Module):
+        raise ConfigError(f"Expected the result of prepare_fx, but got a {type(prepared).__name__}.")
+    found = [(path, module) for path, module in prepared.named_modules() if isinstance(module, ObserverSite)]
+    sites = {site.name: site for _, site in found}
+    if len(sites) < len(found):
+        raise ConfigError("This module holds several prepared models, whose names clash. Take one at a time.")
+    # A model prepared for dynamic or weight-only quantization rightly has none.
+    if not sites and not any(isinstance(m, Model) and m.stage == "prepared" for m in prepared.modules()):
+        raise ConfigError(f"This {type(prepared).__name__} has no observers. Pass the result of prepare_fx.")
+    return sites
+
+
+def get_observer_state_dict(mod: nn.Module) -> dict[str, torch.Tensor]:
+    """A copy of a prepared model's statistics, keyed by where each observer stands."""
+    return site_state.join_sites({name: site_state.entries_of(site) for name, site in sites_of(mod).items()})
+
+
+def load_observer_state_dict(
+    mod: nn.Module, obs_dict: Mapping[str, torch.Tensor], *, strict: bool = True
+) -> LoadReport:
+    """Replace a prepared model's statistics. Unless every observer fits, raise and change nothing.
+
+    With `strict=False`, load the observers that fit, and warn about the rest, which stay as they were.
+    """
+    return _load(mod, obs_dict, strict, "The observer state")
+
+
+def save_observer_state(prepared: nn.Module | Mapping[str, torch.Tensor], path: PathLike) -> None:
+    """Write the statistics of a prepared model, or a state dict, to one file, atomically."""
+    state = prepared if isinstance(prepared, Mapping) else get_observer_state_dict(prepared)
+    site_state.split_by_site(state)
+    container.write(path, KIND, VERSION, state, {})
+
+
+def load_observer_state(prepared: nn.Module, path: PathLike, *, strict: bool = True) -> LoadReport:
+    """`load_observer_state_dict` from a file that `save_observer_state` or `calibrate` wrote."""
+    contents = container.read(path, KIND, VERSION)
+    batches = contents.document.get("batches")
+    if batches is not None and not (isinstance(batches, int) and batches >= 0):
+        raise container.damaged(path, "its count of batches is not a count")
+    return replace(_load(prepared, contents.tensors, strict, str(path)), batches=batches)
+
+
+def _load(prepared: nn.Module, state: Mapping[str, torch.Tensor], strict: bool, source: str) -> LoadReport:
+    sites = sites_of(prepared)
+    given = warm_start.as_training_state(sites, site_state.split_by_site(state))
+    report = LoadReport(unexpected=[name for name in given if name not in sites])
+    for name, site in sites.items():
+        if name not in given:
+            report.missing.append(name)
+            continue
+        try:
+            site_state.check_fit(site, given[name])
+            report.loaded.append(name)
+        except StateError as error:
+            report.mismatched[name] = str(error)
+    if problems := "".join(f"\n- {line}" for line in report.problems()):
+        if strict:
+            raise StateError(
+                f"{source} does not fit this model, so nothing was loaded:{problems}\nPrepare the same model "
+                "with the same config, or pass strict=False to load the observers that fit."
+            )
+        message = f"{source} fits only {len(report.loaded)} of {len(sites)} observers:{problems}"
+        warnings.warn(message, FxQuantWarning, stacklevel=3)
+    for name in report.loaded:
+        site_state.load_into(sites[name], given[name])
+    return report
+
+
+def checkpointed(
+    prepared: nn.Module, batches: Iterable[Item], path: PathLike, every: int = 10, resume: bool = False
+) -> Iterator[Item]:
+    """Yield the batches for the caller to run, and save the statistics after each `every` and at the end.
+
+    With `resume`, an existing file is loaded first, and the batches that it covers are skipped.
+    """
+    if not isinstance(every, int) or every < 1:
+        raise ConfigError(f"checkpoint_every is a number of batches, so it cannot be {every!r}.")
+    done = 0
+    if resume and as_path(path).exists():
+        if container.read(path, KIND, VERSION).document.get("batches") is None:
+            raise StateError(
+                f"{path} was not written by calibrate, so it does not say which batches it covers. "
+                "Use load_observer_state, then calibrate on the remaining batches."
+            )
+        done = load_observer_state(prepared, path).batches or 0
+    count = saved = 0
+    for count, batch in enumerate(batches, 1):
+        if count > done:
+            yield batch
+            if count % every == 0:
+                saved = _save_progress(prepared, path, count)
+    if count < done:
+        raise StateError(
+            f"{path} covers {done} batches, but there are only {count}. Resume with the same data."
+        )
+    if count > max(saved, done):
+        _save_progress(prepared, path, count)
+
+
+def _save_progress(prepared: nn.Module, path: PathLike, batches: int) -> int:
+    container.write(path, KIND, VERSION, get_observer_state_dict(prepared), {"batches": batches})
+    return batches

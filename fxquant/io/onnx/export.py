@@ -1,0 +1,101 @@
+"""`export_onnx`."""
+
+import importlib.util
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.batches import ToInputs, as_arguments, calls_from, iterate
+from fxquant.capture.boundary import Boundary
+from fxquant.capture.structure import cloned
+from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.graph.model import Model
+from fxquant.io.files import PathLike, replacing
+from fxquant.io.onnx.builder import GraphBuilder
+from fxquant.io.onnx.conditions import checked
+from fxquant.io.onnx.conv_outputs import RangeMeter
+from fxquant.io.onnx.outline import with_placeholders, write_outline
+from fxquant.io.onnx.writer import ExportError, StepWriter
+from fxquant.nn.region import Region
+from fxquant.nn.rounding import uncalibrated_error
+from fxquant.passes.lower import lower
+
+_LARGEST_FILE = 2**31 - 2**20
+
+
+def export_onnx(
+    model: nn.Module,
+    example_inputs: Any,
+    path: PathLike,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    quantize_outputs: bool = False,
+    calibration: Iterable[Any] | None = None,
+    to_inputs: ToInputs | None = None,
+    weight_type: str = "auto",
+) -> None:
+    """Write a converted or reference model as standard QuantizeLinear / DequantizeLinear ONNX, with free axes.
+
+    `quantize_outputs` also rounds convs' results before their residuals and activations, which ONNX Runtime
+    needs to run them in integers. `calibration` is batches on which to measure those results' ranges.
+    `weight_type` is "uint8", which is exact on every CPU, or "int8", which is faster but saturates on x86
+    without VNNI. "auto" is "int8" with `quantize_outputs`, and else "uint8".
+    """
+    for package in ("onnx", "onnxscript"):
+        if importlib.util.find_spec(package) is None:
+            raise ExportError(f"export_onnx needs the package {package}. Run: pip install 'fxquant[onnx]'")
+    from fxquant.io.onnx import protos
+
+    if calibration is not None and not quantize_outputs:
+        raise ConfigError("calibration is only for the nodes that quantize_outputs=True adds. Pass that too.")
+    if weight_type not in ("auto", "int8", "uint8"):
+        raise ConfigError(f'There is no weight_type {weight_type!r}. Choose "auto", "int8" or "uint8".')
+    unsigned = weight_type == "uint8" or (weight_type == "auto" and not quantize_outputs)
+    args, kwargs = as_arguments(() if example_inputs is None else example_inputs)
+    kwargs.update(example_kwargs or {})
+    with replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
+        outline, placeholders = with_placeholders(_converted(model))
+        boundary = Boundary.of(outline, args, kwargs)
+        output = _run(outline, "example_inputs", args, kwargs)
+        if calibration is not None:
+            for placeholder in placeholders:
+                placeholder.meter = RangeMeter(
+                    placeholder.executable.program, placeholder.executable.constants
+                )
+            for index, call in enumerate(calls_from(outline, iterate(calibration), to_inputs)):
+                _run(outline, f"calibration batch {index}", *call)
+
+        def write_region(builder: GraphBuilder, number: int, inputs: Sequence[str]) -> list[str]:
+            region = placeholders[number]
+            ranges = (region.meter.ranges if region.meter else {}) if quantize_outputs else None
+            program, constants = region.executable.program, region.executable.constants
+            return StepWriter(builder, program, constants, region.examples, ranges, unsigned).write(inputs)
+
+        proto = write_outline(outline, boundary, output)
+        names = dict(zip(boundary.leaf_names(), (value.name for value in proto.graph.input), strict=True))
+        protos.fill_in(proto, write_region, lambda builder, result: checked(builder, outline, names, result))
+        if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _LARGEST_FILE:
+            raise ExportError(
+                "The model is larger than the 2 GB that one ONNX file holds. Export it in parts."
+            )
+        draft.write_bytes(proto.SerializeToString())
+
+
+def _converted(model: nn.Module) -> Model:
+    if not isinstance(model, Model) or model.stage not in ("reference", "lowered"):
+        got = f"a {model.stage} model" if isinstance(model, Model) else f"a {type(model).__name__}"
+        raise ConfigError(f"export_onnx needs a model from convert_fx or quantize, but got {got}.")
+    converted = lower(model, "auto") if model.stage == "reference" else model
+    for module in converted.modules():
+        if isinstance(module, Region) and module.missing_range is not None:
+            raise uncalibrated_error(module.missing_range)
+    return converted
+
+
+def _run(model: Model, what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return model(*cloned(args), **cloned(kwargs))
+    except (FxQuantError, AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"The model fails on {what}: {error} Pass inputs that it can run on.") from error

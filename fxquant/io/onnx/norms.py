@@ -1,0 +1,34 @@
+"""Norms that take their statistics from the input."""
+
+import torch
+
+from fxquant.io.onnx.pointwise import activated
+from fxquant.io.onnx.writer import StepWriter, onnx_form
+from fxquant.kernels import steps
+from fxquant.kernels.coefficients import along
+
+
+@onnx_form(steps.LayerNorm)
+def _layer_norm(step: steps.LayerNorm, w: StepWriter) -> str:
+    x = w.real(step.inputs[0])
+    if step.centred:
+        weight = torch.ones(step.width) if step.weight is None else w.constants[step.weight]
+        bias = torch.zeros(step.width) if step.bias is None else w.constants[step.bias]
+        return w.op("LayerNormalization", x, weight, bias, epsilon=float(step.eps))
+    power = w.op("Add", w.op("ReduceMean", w.op("Mul", x, x), [-1]), float(step.eps))
+    return _scaled(step, w, w.op("Div", x, w.op("Sqrt", power)), 0)
+
+
+@onnx_form(steps.GroupNorm)
+def _group_norm(step: steps.GroupNorm, w: StepWriter) -> str:
+    x, ones = w.real(step.inputs[0]), torch.ones(step.groups)
+    rows = w.op("Reshape", x, [0, step.groups, -1])
+    normal = w.op("InstanceNormalization", rows, ones, 0 * ones, epsilon=float(step.eps))
+    y = _scaled(step, w, w.op("Reshape", normal, w.op("Shape", x)), w.rank(step.output) - 2)
+    return activated(w, step, y, step.activation)
+
+
+def _scaled(step: steps.LayerNorm | steps.GroupNorm, w: StepWriter, y: str, trailing: int) -> str:
+    for op, name in (("Mul", step.weight), ("Add", step.bias)):
+        y = y if name is None else w.op(op, y, along(w.constants[name], trailing))
+    return y

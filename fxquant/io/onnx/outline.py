@@ -1,0 +1,157 @@
+"""A model's float ops as ONNX, written by torch.onnx, with one placeholder node for each region."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.boundary import Boundary
+from fxquant.capture.structure import cloned, leaves_of, parts_of
+from fxquant.graph.model import Model
+from fxquant.io.onnx.conv_outputs import RangeMeter
+from fxquant.io.onnx.writer import ExportError
+from fxquant.kernels import shapes
+from fxquant.nn.region import Region
+
+OPSET = 21
+"""The first with blocked and four-bit DequantizeLinear."""
+DOMAIN = "fxquant"
+
+
+class Placeholder(nn.Module):
+    """Runs a region and notes its inputs; under torch.onnx, it leaves a node with the region's number."""
+
+    def __init__(self, region: Region, number: int) -> None:
+        super().__init__()
+        self.executable, self.number = region.executable, number
+        self.examples: list[torch.Tensor] = []
+        self.meter: RangeMeter | None = None
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if not torch.compiler.is_exporting():
+            self.examples = self.examples or list(inputs)
+            return tuple((self.meter or self.executable)(inputs))
+        program = self.executable.program
+        known = shapes.infer(program, self.executable.constants, [x.shape for x in inputs])
+        sizes = [known[name] for name in program.outputs]
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::Region",
+            inputs,
+            {"number": self.number},
+            dtypes=[torch.float32] * len(sizes),
+            shapes=sizes,
+            version=1,
+        )
+        layouts = self.executable.output_formats(self.examples, sizes)  # a later `view` may rely on them
+        return tuple(y.contiguous(memory_format=layout) for y, layout in zip(outputs, layouts, strict=True))
+
+
+def with_placeholders(model: Model) -> tuple[Model, list[Placeholder]]:
+    regions = [(path, module) for path, module in model.named_modules() if isinstance(module, Region)]
+    placeholders = {path: Placeholder(region, number) for number, (path, region) in enumerate(regions)}
+    return model.derive(copy.copy(model).graph, model.stage, placeholders), list(placeholders.values())
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, as in ONNX."""
+
+    def __init__(self, model: Model, boundary: Boundary) -> None:
+        super().__init__()
+        self.model, self.call = model, boundary.call
+
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(y for y in leaves_of(self.call(self.model, leaves)) if isinstance(y, torch.Tensor))
+
+
+def write_outline(model: Model, boundary: Boundary, output: Any) -> Any:
+    """A ModelProto in which every axis is free that the model does not fix. `output` is the example's."""
+    inputs = _unique(name for key, value in boundary.arguments.items() for name in _tensor_names(value, key))
+    outputs = _unique(_tensor_names(output, ""), taken=inputs)
+    if not outputs:
+        raise ExportError("The model returns no tensor, and ONNX has no other outputs. Return tensors.")
+    leaves = tuple(cloned(boundary.leaves()))
+    free = tuple(dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in leaves)
+    try:
+        with _quiet():
+            written: Any = torch.onnx.export(
+                _Flat(model, boundary).eval(),
+                leaves,
+                dynamic_shapes=(free,),
+                input_names=inputs,
+                output_names=outputs,
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ExportError(
+            f"torch.onnx cannot write the model's float ops: {_first_causes(error)} Export the parts on either "
+            "side of that op separately, or use fxquant.save."
+        ) from error
+    if changed := list(written.exported_program.graph_signature.buffers_to_mutate.values()):
+        raise ExportError(
+            f"The model updates {changed[0].removeprefix('model.')} in every call, and an ONNX model keeps no "
+            "state. Make it an input and an output."
+        )
+    proto = written.model_proto
+    _name_axes(proto.graph, written.exported_program.range_constraints)
+    return proto
+
+
+def _name_axes(graph: Any, limits: Mapping[Any, Any]) -> None:
+    """torch's symbols (`s77`) become numbers where the model fixes them, else `batch` or `<tensor>_<axis>`."""
+    known: dict[str, int | str] = {str(s): int(r.lower) for s, r in limits.items() if r.lower == r.upper}
+    for index, value in enumerate((*graph.input, *graph.output)):
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_param:
+                size = known.setdefault(
+                    dim.dim_param, "batch" if index == axis == 0 else f"{value.name}_{axis}"
+                )
+                setattr(dim, "dim_value" if isinstance(size, int) else "dim_param", size)
+    # Sizes worked out from the example hold only where torch's guards do, and runtimes trust them.
+    graph.ClearField("value_info")
+
+
+def _tensor_names(value: Any, stem: str) -> Iterator[str]:
+    found = parts_of(value)
+    if found is None:
+        yield from [stem or "output"] if isinstance(value, torch.Tensor) else []
+        return
+    for key, part in zip(getattr(value, "_fields", found[1]), found[1].values(), strict=True):
+        yield from _tensor_names(
+            part, f"{stem or 'output'}_{key}" if stem or not isinstance(key, str) else key
+        )
+
+
+def _unique(names: Iterator[str], taken: Sequence[str] = ()) -> list[str]:
+    chosen: list[str] = []
+    for name in names:
+        while name in chosen or name in taken:
+            name += "_"
+        chosen.append(name)
+    return chosen
+
+
+def _first_causes(error: BaseException) -> str:
+    """torch's own message is a page of advice; the op and the reason are in the errors behind it."""
+    lines = []
+    while (error := error.__cause__) is not None:  # type: ignore[assignment]
+        lines.append(str(error).strip().partition("\n")[0][:300].rstrip(".") + ".")
+    return " ".join(lines[-2:])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """torch.onnx warns of its own deprecations and of optional packages, which the user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

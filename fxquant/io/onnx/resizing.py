@@ -1,0 +1,75 @@
+"""Resizing. ONNX's Resize picks other sources than torch where the ratio is inexact; those cases use Gather."""
+
+from fxquant.io.onnx.builder import INT64
+from fxquant.io.onnx.writer import StepWriter, onnx_form
+from fxquant.kernels import steps
+from fxquant.kernels.sizes import Dim
+
+
+@onnx_form(steps.Upsample)
+def _upsample(step: steps.Upsample, w: StepWriter) -> str:
+    axes = range(2, w.rank(step.output))
+    w.absorb_gain(step, axes)
+    x = w.real(step.inputs[0])
+    if step.scale_factor is not None and all(factor in (1, 2, 4, 8) for factor in step.scale_factor):
+        scales = [1.0, 1.0, *map(float, step.scale_factor)]
+        return w.op(
+            "Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
+    for axis in axes:
+        n, m = _lengths(step, w, axis)
+        ratio = _ratio(step, w, axis, n, m, () if step.exact else (n, w.op("Add", n, n)))
+        places = w.op("Mul", w.op("Add", w.op("Range", 0.0, m, 1.0), step.exact / 2), ratio)
+        x = _picked(w, x, places, n, axis)
+    return x
+
+
+@onnx_form(steps.Interpolate)
+def _interpolate(step: steps.Interpolate, w: StepWriter) -> str:
+    source, rank = step.inputs[0], w.rank(step.output)
+    w.absorb_gain(step, range(2, rank))
+    x = w.real(source)
+    if step.align_corners or all(factor == int(factor) for factor in step.scale_factor or ()):
+        lengths = (w.op("Unsqueeze", _lengths(step, w, axis)[1], [0]) for axis in range(2, rank))
+        sizes = w.lengths([Dim(source, 0), Dim(source, 1), *(w.op("Cast", m, to=INT64) for m in lengths)])
+        mapping = "align_corners" if step.align_corners else "half_pixel"
+        return w.op("Resize", x, None, None, sizes, mode="linear", coordinate_transformation_mode=mapping)
+    for axis in range(2, rank):
+        n, m = _lengths(step, w, axis)
+        centres = w.op("Mul", w.op("Add", w.op("Range", 0.0, m, 1.0), 0.5), _ratio(step, w, axis, n, m, (n,)))
+        places = w.op("Relu", w.op("Sub", centres, 0.5))
+        share = w.op("Reshape", w.op("Sub", places, w.op("Floor", places)), [-1, *[1] * (rank - axis - 1)])
+        before, after = (
+            _picked(w, x, at, n, axis) for at in (places, w.op("Add", w.op("Floor", places), 1.0))
+        )
+        x = w.op("Add", before, w.op("Mul", w.op("Sub", after, before), share))
+    return x
+
+
+def _lengths(step: steps.Upsample | steps.Interpolate, w: StepWriter, axis: int) -> tuple[str, str]:
+    """Of one axis, before and after."""
+    n = w.float_length(Dim(step.inputs[0], axis))
+    if step.scale_factor is None:
+        return n, w.float_length((step.size or ())[axis - 2])
+    # A little more, so that float32 does not fall short of a product that is whole in float64.
+    return n, w.op("Floor", w.op("Mul", n, step.scale_factor[axis - 2] * (1 + 2**-22)))
+
+
+def _ratio(
+    step: steps.Upsample | steps.Interpolate,
+    w: StepWriter,
+    axis: int,
+    n: str,
+    m: str,
+    simple: tuple[str, ...],
+) -> str:
+    """As in `kernels.geometry`: torch goes by the scale factor, unless `m` is one of the `simple` lengths."""
+    by_lengths = w.op("Div", n, m)
+    ratio = by_lengths if step.scale_factor is None else w.constant(1 / step.scale_factor[axis - 2])
+    for length in () if step.scale_factor is None else simple:
+        ratio = w.op("Where", w.op("Equal", m, length), by_lengths, ratio)
+    return ratio
+
+
+def _picked(w: StepWriter, x: str, places: str, n: str, axis: int) -> str:
+    return w.op("Gather", x, w.op("Cast", w.op("Min", places, w.op("Sub", n, 1.0)), to=INT64), axis=axis)

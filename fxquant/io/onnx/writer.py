@@ -1,0 +1,162 @@
+"""What a step's ONNX form is written with, and the registry of those forms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from fxquant.core.errors import FxQuantError
+from fxquant.io.onnx.builder import FLOAT, GraphBuilder
+from fxquant.kernels import shapes, sizes
+from fxquant.kernels.coefficients import along
+from fxquant.kernels.program import Constants, Program, Quant, Step
+
+NO_GAIN = torch.tensor(1.0, dtype=torch.float64)
+
+Length = int | str
+"""A number, or the name of an int64 tensor that holds one."""
+Range = tuple[torch.Tensor, torch.Tensor]
+Form = Callable[[Any, "StepWriter"], str]
+AnyForm = TypeVar("AnyForm", bound=Form)
+
+FORMS: dict[type[Step], Form] = {}
+
+
+class ExportError(FxQuantError, RuntimeError):
+    """A model, or a part of one, that cannot be written as ONNX."""
+
+
+def onnx_form(*step_types: type[Step]) -> Callable[[AnyForm], AnyForm]:
+    """Register `form(step, writer)`, which adds nodes and returns the name of the step's float result."""
+
+    def register(form: AnyForm) -> AnyForm:
+        FORMS.update(dict.fromkeys(step_types, form))
+        return form
+
+    return register
+
+
+class StepWriter:
+    """Writes one program. Forms work on floats; the Q and DQ nodes around them are added here.
+
+    Every activation's Q and DQ has one scale, as integer runtimes require, so a format's gain is a Mul.
+    A form that commutes with the gain calls `absorb_gain`, and then most of those Muls cancel.
+    """
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        program: Program,
+        constants: Constants,
+        examples: Sequence[torch.Tensor],
+        conv_ranges: Mapping[str, Range] | None = None,
+        unsigned_weights: bool = False,
+    ) -> None:
+        self.op, self.constant, self._builder = builder.op, builder.constant, builder
+        self.program, self.constants = program, {name: tensor.cpu() for name, tensor in constants.items()}
+        self.unsigned_weights, self.conv_ranges = unsigned_weights, conv_ranges
+        """`conv_ranges` is None unless convs are to get trailing Q nodes; then it holds any measured ranges."""
+        self.gain = NO_GAIN
+        """The factor by which the current form's operands and result exceed the real values."""
+        self._shapes = shapes.infer(program, constants, [x.shape for x in examples])
+        self._dtypes = {name: x.dtype for name, x in zip(program.inputs, examples, strict=True)}
+        self._stored: dict[str, str] = {}
+
+    def write(self, inputs: Sequence[str]) -> list[str]:
+        """Add every step, and return the names of the outputs."""
+        self._stored = dict(zip(self.program.inputs, inputs, strict=True))
+        for step in self.program.steps:
+            if type(step) not in FORMS:
+                raise ExportError(
+                    f"{step.name}: a {type(step).__name__} step has no ONNX form. Register one with onnx_form, "
+                    "or leave the layer in float."
+                )
+            self._builder.scope, self.gain = step.name, NO_GAIN
+            self._stored[step.output] = self._store(step.output, FORMS[type(step)](step, self))
+        return [self._stored[name] for name in self.program.outputs]
+
+    def real(self, name: str, gain: torch.Tensor | None = None) -> str:
+        """A value of the program as floats, times `gain` (by default, the current form's)."""
+        factor = (self.gain if gain is None else gain) / self.gain_of(name)
+        x, quant = self._stored[name], self.program.formats.get(name)
+        return self.scaled(x if quant is None else self.op("DequantizeLinear", x, *_grid(quant)), factor)
+
+    def scaled(self, x: str, factor: torch.Tensor) -> str:
+        return x if bool(((factor - 1).abs() < 1e-7).all()) else self.op("Mul", x, factor)
+
+    def rounded(self, x: str, quant: Quant) -> str:
+        """`x` after a Q and a DQ node with the scale and zero point of `quant`."""
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *_grid(quant)), *_grid(quant))
+
+    def absorb_gain(self, step: Step, mixed_axes: Sequence[int] = ()) -> None:
+        """Work on values times the output's gain, unless that runs along one of `mixed_axes`."""
+        quant, rank = self.program.formats.get(step.output), self.rank(step.output)
+        if quant is not None and all(axis % rank - rank != quant.axis for axis in mixed_axes):
+            self.gain = self.gain_of(step.output)
+
+    def gain_of(self, name: str) -> torch.Tensor:
+        quant = self.program.formats.get(name)
+        if quant is None or quant.gain is None:
+            return NO_GAIN
+        return along(self.constants[quant.gain].double(), -quant.axis - 1)
+
+    def limits(self, name: str) -> Range:
+        """The least and greatest numbers that a value's format holds, times the current form's gain."""
+        quant = self.program.formats.get(name)
+        if quant is None:
+            return -torch.inf * NO_GAIN, torch.inf * NO_GAIN
+        step = quant.scale * self.gain / self.gain_of(name)
+        return (quant.qmin - quant.zero_point) * step, (quant.qmax - quant.zero_point) * step
+
+    def rank(self, name: str) -> int:
+        return len(self._shapes[name])
+
+    def example_shape(self, name: str) -> sizes.Shape:
+        """Only its channels are sure to be the same in every call."""
+        return self._shapes[name]
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtypes.get(name, torch.float32)
+
+    def length(self, size: sizes.Size) -> Length:
+        if isinstance(size, sizes.Dim):
+            axis = size.axis % self.rank(size.value)
+            return self.op("Shape", self._stored[size.value], start=axis, end=axis + 1)
+        if isinstance(size, sizes.Arithmetic):
+            left, right = (self.lengths([side]) for side in (size.left, size.right))
+            if size.op == "floordiv":  # Div rounds towards zero
+                return self.op("Div", self.op("Sub", left, self.op("Mod", left, right)), right)
+            return self.op(size.op.capitalize(), left, right)
+        return size
+
+    def lengths(self, items: Sequence[sizes.Size | Length]) -> str:
+        """An int64 vector of sizes."""
+        if all(isinstance(item, int) for item in items):
+            return self.constant(torch.tensor(items, dtype=torch.int64))
+        parts = [item if isinstance(item, str) else self.length(item) for item in items]
+        if len(parts) == 1:
+            return str(parts[0])
+        return self.op("Concat", *([part] if isinstance(part, int) else part for part in parts), axis=0)
+
+    def float_length(self, size: sizes.Size) -> str:
+        """A size as a float scalar."""
+        return self.op("Cast", self.op("Squeeze", self.lengths([size])), to=FLOAT)
+
+    def with_batch(self, name: str, spatial_rank: int, x: str, apply: Callable[[str], str]) -> str:
+        """`apply(x)`, for ONNX ops that need the batch axis which the value `name` may lack."""
+        if self.rank(name) > spatial_rank + 1:
+            return apply(x)
+        return self.op("Squeeze", apply(self.op("Unsqueeze", x, [0])), [0])
+
+    def _store(self, name: str, x: str) -> str:
+        quant = self.program.formats.get(name)
+        if quant is None:
+            return x
+        x = self.scaled(x, self.gain_of(name) / self.gain)
+        if (quant.qmin, quant.qmax) != (0, 255):
+            x = self.op("Clip", x, *((q - quant.zero_point) * quant.scale for q in (quant.qmin, quant.qmax)))
+        return self.op("QuantizeLinear", x, *_grid(quant))
+
+
+def _grid(quant: Quant) -> tuple[float, torch.Tensor]:
+    return float(quant.scale), torch.tensor(quant.zero_point, dtype=torch.uint8)

@@ -1,0 +1,144 @@
+"""`save` and `load`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.batches import CallForm
+from fxquant.core.errors import ConfigError
+from fxquant.core.torch_private.graphs import has_forward_hooks
+from fxquant.graph.edits import attribute, safe_name
+from fxquant.graph.facts import name_of
+from fxquant.graph.model import Model
+from fxquant.io import container
+from fxquant.io.files import FileError, PathLike
+from fxquant.io.saved.attributes import read_attribute, write_attribute
+from fxquant.io.saved.checks import Unfit, at, expect, expect_all, require
+from fxquant.io.saved.nodes import read_graph, write_node
+from fxquant.io.saved.values import TensorReader, TensorWriter
+from fxquant.kernels.executor import check_backend
+from fxquant.nn.region import Region
+from fxquant.nn.rounding import StaticRounding, uncalibrated_error
+
+VERSION = 1
+MAX_PATH_PARTS = 64
+
+_STAGES = {"lowered": "converted", "reference": "reference"}
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write a converted or reference model to one file, which `load` opens without the model's source code."""
+    if not isinstance(model, Model) or model.stage not in _STAGES:
+        got = f"a {model.stage} model" if isinstance(model, Model) else f"a {type(model).__name__}"
+        raise ConfigError(
+            f"save needs a model from quantize, convert_fx or convert_to_reference_fx, but got {got}. "
+            "To keep a prepared model's statistics, use save_observer_state."
+        )
+    _check_ready(model)
+    tensors = TensorWriter()
+    try:
+        document = _write_model(model, tensors)
+    except Unfit as error:
+        raise ConfigError(
+            f"The model cannot be saved, as a file holds no code: {error}. Write that part with torch's own "
+            "ops and modules, or use torch.save, which needs the source code to load."
+        ) from error.__cause__
+    container.write(path, "model", VERSION, tensors.stored, document)
+
+
+def load(path: PathLike, *, backend: str | None = None) -> torch.fx.GraphModule:
+    """The model that `save` wrote, on the CPU. Nothing in the file is run or imported.
+
+    `backend` is "auto", "native" or "portable". By default it is "portable" if the saved model's was.
+    """
+    if backend is not None:
+        check_backend(backend)
+    # Tensors made in inference mode could not be updated outside it.
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        contents = container.read(path, "model", VERSION)
+        try:
+            return _read_model(contents.document, TensorReader(contents.tensors), backend)
+        except Unfit as error:
+            raise FileError(
+                f"{path} cannot be loaded: {str(error)[:400]}. If a newer fxquant saved it, upgrade; if not, "
+                "it is damaged, so save it again."
+            ) from error.__cause__
+
+
+def _check_ready(model: Model) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, Region) and module.missing_range is not None:
+            raise uncalibrated_error(module.missing_range)
+        if isinstance(module, StaticRounding) and not module.has_range:
+            raise uncalibrated_error(module.name)
+        if module.training:
+            raise ConfigError(f"{path or 'The model'} is in train mode, which files lack. Call model.eval().")
+
+
+def _write_model(model: Model, tensors: TensorWriter) -> dict[str, Any]:
+    require(not has_forward_hooks(model), "the model has a forward hook")
+    nodes, attributes = [], {}
+    values = {name: getattr(model, name) for name in model.meta.get("preserved", ())}
+    for name, value in values.items():
+        with at(f"attribute {name!r}"):
+            attributes[name] = write_attribute(value, name, tensors)
+    for node in model.graph.nodes:
+        with at(f"node {name_of(node)!r}"):
+            nodes.append(write_node(node))
+            if node.op in ("call_module", "get_attr") and (path := str(node.target)) not in values:
+                values[path] = attribute(model, path)
+                attributes[path] = write_attribute(values[path], path, tensors)
+    # The reader's own checks, so that what is written can be read.
+    _check_paths(values)
+    read_graph(nodes, values)
+    document = {"stage": _STAGES[model.stage], "nodes": nodes, "attributes": attributes}
+    return document | _write_meta(model.meta)
+
+
+def _read_model(document: dict[str, Any], tensors: TensorReader, backend: str | None) -> Model:
+    with at("its outline"):
+        meta, items = _read_meta(document), expect(list, document["nodes"])
+        _check_paths(expect(dict, document["attributes"]))
+        require(document["attributes"].keys() >= set(meta["preserved"]), "a preserved attribute is missing")
+    attributes = {}
+    for path, data in document["attributes"].items():
+        with at(f"attribute {path!r}"):
+            attributes[path] = read_attribute(data, tensors, backend)
+    require(not tensors.unread, f"nothing uses the tensor {min(tensors.unread, default='')!r}")
+    graph = read_graph(items, attributes)
+    with at("its graph"):
+        return Model.build(graph, attributes, meta, training=False).eval()
+
+
+def _check_paths(paths: Iterable[str]) -> None:
+    parents: set[str] = set()
+    for path in paths:
+        parts = path.split(".")
+        is_plain = len(parts) <= MAX_PATH_PARTS and all(part == safe_name(part) for part in parts)
+        require(is_plain and not hasattr(Model, parts[0]), f"{path!r} cannot be used as a path")
+        parents.update(".".join(parts[:end]) for end in range(1, len(parts)))
+    require(parents.isdisjoint(paths), "one attribute lies inside another")
+
+
+def _write_meta(meta: dict[str, Any]) -> dict[str, Any]:
+    data: dict[str, Any] = {"preserved": list(meta.get("preserved", ()))}
+    if form := meta.get("call_form"):
+        data["example"] = {"positional": form.positional, "keywords": form.keywords, "first": form.first_kind}
+    if "frontend" in meta:
+        data["frontend"] = meta["frontend"]
+    return data
+
+
+def _read_meta(document: dict[str, Any]) -> dict[str, Any]:
+    stage = {written: stage for stage, written in _STAGES.items()}[document["stage"]]
+    meta: dict[str, Any] = {"stage": stage, "preserved": expect_all(str, document["preserved"])}
+    if (form := document.get("example")) is not None:
+        first = None if form["first"] is None else expect(str, form["first"])
+        meta["call_form"] = CallForm(
+            expect(int, form["positional"]), expect_all(str, form["keywords"]), first
+        )
+    if "frontend" in document:
+        meta["frontend"] = expect(str, document["frontend"])
+    return meta

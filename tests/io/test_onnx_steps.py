@@ -1,0 +1,171 @@
+"""Each step's ONNX form, between random formats and with random geometry, in ONNX Runtime."""
+
+import functools
+import json
+import os
+from dataclasses import fields, replace
+
+import onnx
+import pytest
+import torch
+from onnx import helper
+
+from fxquant.io.onnx import ExportError, protos
+from fxquant.io.onnx.builder import GraphBuilder
+from fxquant.io.onnx.outline import OPSET
+from fxquant.io.onnx.writer import FORMS, StepWriter
+from fxquant.kernels import shapes, steps
+from fxquant.kernels.executor import Executable
+from fxquant.kernels.program import Program, Quant
+from fxquant.kernels.sizes import OPERATORS, Arithmetic, Dim
+from tests.io.runtimes import in_onnx_runtime
+from tests.io.samples import FIXTURES
+from tests.kernels import test_layer_properties as layers
+from tests.kernels import test_step_properties as others
+from tests.kernels import test_transformer_properties as transformers
+from tests.kernels.harness import seeded
+
+ROUNDS = int(os.environ.get("FXQUANT_TEST_ROUNDS", "1"))
+
+
+def serialized(program, constants, inputs, unsigned_weights=False):
+    builder = GraphBuilder()
+    outputs = StepWriter(builder, program, constants, inputs, None, unsigned_weights).write(program.inputs)
+    graph = helper.make_graph(
+        [*map(protos.node_proto, builder.nodes), helper.make_node("Identity", outputs, ["result"])],
+        "step",
+        [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(x.numpy().dtype), [None] * x.dim()
+            )
+            for name, x in zip(program.inputs, inputs, strict=True)
+        ],
+        [helper.make_tensor_value_info("result", onnx.TensorProto.FLOAT, None)],
+        [protos.tensor_proto(name, value) for name, value in builder.initializers.items()],
+    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=protos.IR_VERSION).SerializeToString()
+
+
+def random_format(rng, x, name, constants, axis, gains=True):
+    """A format that holds most of `x`, and its step at each element."""
+    axis, gain, factor = axis or -rng.randint(1, max(x.dim(), 1)), None, torch.tensor(1.0)
+    if gains and x.dim() >= -axis and rng.random() < 0.5:
+        gain = f"{name}_gain"
+        constants[gain] = torch.rand(x.shape[axis]) + 0.5
+        factor = constants[gain].reshape(-1, *[1] * (-axis - 1))
+    finite = (x * factor).nan_to_num(0, 0, 0)
+    low, high = 0.9 * min(float(finite.min()), 0), 0.9 * max(float(finite.max()), 0.01)
+    qmin, qmax = rng.choice([(0, 255)] * 3 + [(0, 127), (1, 255)])
+    scale = (high - low) / (qmax - qmin)
+    return Quant(scale, qmin + round(-low / scale), qmin, qmax, gain, axis), scale / factor
+
+
+def around(rng, case):
+    """The case's step in a program, with inputs that lie on their grids, and the step of its output's grid."""
+    constants, formats, before, operands, inputs = dict(case.constants), {}, [], [], []
+    for i, x in enumerate(case.inputs):
+        plain = i == 0 and case.first_format == "plain"
+        if (
+            x.is_floating_point()
+            and x.numel()
+            and i not in case.float_inputs
+            and (plain or rng.random() < 0.8)
+        ):
+            formats[f"q{i}"], step = random_format(rng, x, f"q{i}", constants, case.channel_axis, not plain)
+            before.append(steps.Convert(name=f"in{i}", inputs=(f"x{i}",), output=f"q{i}"))
+            x = (x / step).round() * step
+        operands.append(f"q{i}" if f"q{i}" in formats else f"x{i}")
+        inputs.append(x)
+    names = tuple(f"x{i}" for i in range(len(inputs)))
+    program = Program(names, ("y",), (*before, replace(case.step, inputs=tuple(operands))), formats)
+    (y,) = Executable(program, constants, "portable")(inputs)
+    if not y.numel() or rng.random() < 0.3:
+        return program, constants, inputs, torch.tensor(0.0)
+    axis = case.channel_axis if y.dim() >= -(case.channel_axis or 0) else None
+    formats["y"], step = random_format(rng, y, "y", constants, axis)
+    last = steps.Convert(name="out", inputs=("y",), output="z")
+    return replace(program, steps=(*program.steps, last), outputs=("z",)), constants, inputs, step
+
+
+def compare(rng, case, precision=1e-4):
+    program, constants, inputs, step = around(rng, case)
+    (expected,) = Executable(program, constants, "portable")(inputs)
+    if not expected.numel() or not expected.isfinite().all():
+        return
+    unsigned = rng.random() < 0.5
+    (actual,) = in_onnx_runtime(serialized(program, constants, inputs, unsigned), inputs, exact=not unsigned)
+    assert actual.shape == expected.shape, program
+    errors, slack = (actual - expected).abs(), precision * (1 + expected.abs().max())
+    assert (errors <= slack + step).all(), (float(errors.max()), [x.shape for x in inputs], program)
+    assert (errors > slack).sum() <= 2 + 0.3 * errors.numel(), program  # ties may round either way
+
+
+MAKERS = [
+    *(others.convert, others.activate, others.binary, others.affine, others.cat, others.pad, others.upsample),
+    *(others.max_pool, others.avg_pool, others.adaptive_avg_pool, others.mean, others.view),
+    *(transformers.layer_norm, transformers.attention, transformers.embedding),
+    *(
+        others.interpolate,
+        others.divide,
+        transformers.rms_norm,
+        transformers.group_norm,
+        transformers.softmax,
+    ),
+]
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_steps(make):
+    for seed in range(15 * ROUNDS):
+        case = make(rng := seeded(seed))
+        if isinstance(case.step, steps.AvgPool) and case.step.ceil_mode and case.step.divisor:
+            with pytest.raises(ExportError, match="ceil_mode"):
+                compare(rng, case)
+        else:
+            compare(rng, case)
+
+
+@pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
+@pytest.mark.parametrize("mode", ["static", "dynamic", "float"])
+def test_layers(make, mode):
+    for seed in range(15 * ROUNDS):
+        rng = seeded(seed)
+        compare(rng, make(rng, mode), precision=3e-4)
+
+
+def test_every_step_and_field_has_a_form():
+    known = json.loads((FIXTURES / "program_fields_v1.json").read_text())
+    for cls in (cls for cls in shapes.RULES if cls.__module__ == steps.__name__):
+        assert cls in FORMS
+        names = [field.name for field in fields(cls)]
+        assert names == known.get(cls.__name__), "Handle the new field in its ONNX form, then list it there."
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_sizes_are_computed_at_run_time_as_python_does(op):
+    negative = functools.partial(Arithmetic, "sub", 4)
+    amount = Arithmetic("add", Arithmetic(op, negative(Dim("x", -1)), 3), 20)
+    program = Program(
+        ("x",), ("y",), (steps.Pad(name="pad", inputs=("x",), output="y", amounts=(amount, 1)),), {}
+    )
+    model = serialized(program, {}, [torch.zeros(2, 4)])
+    for width in (2, 5, 9):
+        x = torch.randn(3, width)
+        assert torch.equal(in_onnx_runtime(model, [x])[0], Executable(program, {}, "portable")([x])[0])
+
+
+def test_a_bias_too_large_for_int32_steps_is_kept():
+    weight = steps.Weight("w", "s", (3, 2, 1))
+    geometry = {"stride": (1,), "dilation": (1,), "padding": ((0, 0),)}
+    conv = steps.Conv(
+        name="conv", inputs=("q",), output="y", mode="static", weight=weight, bias="b", **geometry
+    )
+    program = Program(
+        ("x",), ("y",), (steps.Convert(name="in", inputs=("x",), output="q"), conv), {"q": Quant(0.05, 128)}
+    )
+    values = torch.tensor([[100, -3], [0, 0], [127, 5]], dtype=torch.int8)[..., None]
+    constants = {"w": values, "s": torch.tensor([1e-12, 1.0, 0.01]), "b": torch.tensor([2.0, 0.013, 0.0])}
+    x = torch.randn(2, 2, 5)
+    (actual,) = in_onnx_runtime(serialized(program, constants, [x]), [x])
+    torch.testing.assert_close(actual, Executable(program, constants, "portable")([x])[0])

@@ -1,0 +1,43 @@
+"""Files that version 1 of each format wrote must open for ever."""
+
+import dataclasses
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import fxquant
+from fxquant.kernels import program, sizes, steps
+from tests.io.samples import FIXTURES, small_cnn
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return safetensors.torch.load_file(FIXTURES / "runs_v1.safetensors")
+
+
+@pytest.mark.parametrize("name", ["model_v1", "exported_model_v1", "reference_model_v1"])
+def test_a_saved_model_gives_what_it_gave(name, runs, backend):
+    model = fxquant.load(FIXTURES / f"{name}.fxq", backend=backend)
+    output = model(runs["x"], runs["tokens"])
+    # Float ops differ in their last bits between CPUs, which can move a later rounding by one step.
+    torch.testing.assert_close(output.picture, runs[f"{name}.picture"], rtol=0, atol=0.02)
+    torch.testing.assert_close(output.scores, runs[f"{name}.scores"], rtol=0, atol=0.005)
+    assert {"stem", "depthwise", "up", "query", "head"} <= {row.name for row in fxquant.summary(model).rows}
+
+
+def test_a_state_dict_gives_what_it_gave(runs):
+    with pytest.warns(fxquant.FxQuantWarning, match="without calibration"):
+        model = fxquant.convert_fx(fxquant.prepare_fx(small_cnn(), None, (runs["x"],)))
+    model.load_state_dict(safetensors.torch.load_file(FIXTURES / "state_dict_v1.safetensors"))
+    assert torch.equal(model(runs["x"]), runs["state_dict_v1"])
+
+
+def test_programs_keep_the_names_that_files_use():
+    """Files spell steps by class and field name. A new field needs a default, and none may be renamed."""
+    classes = vars(steps) | vars(program) | vars(sizes)
+    for name, old_fields in json.loads((FIXTURES / "program_fields_v1.json").read_text()).items():
+        fields = dataclasses.fields(classes[name])
+        required = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
+        assert required <= set(old_fields) <= {f.name for f in fields}, name
