@@ -1,0 +1,1 @@
+"""Passes that spend more time for more accuracy, and the search behind `tune`."""

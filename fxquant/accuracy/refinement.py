@@ -1,0 +1,214 @@
+"""The state that the accurate recipe's passes work on."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.accuracy.records import InputRecord
+from fxquant.accuracy.trials import Layer, Trial
+from fxquant.core.qparams import ActivationQParams
+from fxquant.graph.facts import name_of, shape_of
+from fxquant.graph.model import Model
+from fxquant.graph.registry import Call
+from fxquant.observers.presets import uint8_activation_observer
+from fxquant.observers.site import ObserverSite
+from fxquant.passes.decide import decide_layers, layer_call
+from fxquant.passes.decisions import LayerChoice, Rounding
+from fxquant.passes.noise import Channels, channels_of
+from fxquant.passes.to_reference import without_observers
+
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
+_LEAST_IMPROVEMENT = 0.03
+"""A smaller change in a measured error may be chance."""
+
+Setting = tuple[torch.Tensor | None, ActivationQParams | None]
+"""A gain, and the grid if the layers are static."""
+
+
+class Recorder:
+    """Records what a prepared model's layers read, while it is being calibrated."""
+
+    def __init__(self, prepared: Model) -> None:
+        self.prepared, self.plan = prepared, prepared.meta["plan"]
+        self.plain, self.observers = without_observers(prepared)
+        self.nodes = {node.name: node for node in self.plain.graph.nodes}
+        self.layers: dict[str, Layer] = {}
+        self.sites = {name: self.observers[point.name] for point in self.plan.points for name in point.layers}
+        self._hooks: list[tuple[nn.Module, Any]] = []
+        records: dict[tuple[object, ...], InputRecord] = {}
+        for name, group in self.plan.groups.items():
+            call = layer_call(self.nodes[name])
+            settings = (getattr(call.module, setting, None) for setting in _GEOMETRY)
+            key = (call["input"], call.args.get("output_size") and name, *settings)
+            if key not in records:
+                records[key] = InputRecord(call.op.groups(call.module), call.op.rows(call.module).shape[1])
+                self._hooks.append((call.module, functools.partial(_record, records[key])))
+            self.layers[name] = Layer(name, call, group.scheme, records[key])
+        self._observe_dynamic_layers()
+
+    def _observe_dynamic_layers(self) -> None:
+        added: dict[tuple[object, ...], ObserverSite] = {}
+        for name, layer in self.layers.items():
+            if layer.scheme.mode == "dynamic":
+                key = (layer.call["input"], axis := layer.call.op.channel_axis(layer.call.module))
+                if key not in added:
+                    added[key] = ObserverSite(name, uint8_activation_observer(), axis)
+                    self._hooks.append((layer.call.module, functools.partial(_observe, added[key])))
+                self.sites[name] = added[key]
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for module, hook in self._hooks:
+                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            yield
+
+
+def _record(record: InputRecord, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
+    record.add(layer, args[0] if args else kwargs["input"], output)
+
+
+def _observe(site: ObserverSite, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
+    site(args[0] if args else kwargs["input"])
+
+
+@dataclass(frozen=True)
+class SharedInput:
+    """Layers that round one value alike, so that a gain or a range is chosen for all of them."""
+
+    layers: list[Layer]
+    site: ObserverSite
+    channels: Channels
+    point: str | None
+    """None for dynamic layers."""
+
+    @property
+    def call(self) -> Call:
+        return self.layers[0].call
+
+
+class Refinement:
+    """Choices for a calibrated model, and the measurements with which passes improve them.
+
+    `model` is the prepared model with those choices, for `convert_fx`. `changes` lists what the passes kept,
+    as (layer, step, dB by which its error fell).
+    """
+
+    def __init__(self, recorder: Recorder, progress: bool) -> None:
+        self.changes: list[tuple[str, str, float]] = []
+        self._recorder, self._progress = recorder, progress
+        self._decisions = decide_layers(recorder.plan, recorder.nodes, recorder.observers)
+        self._weight_share = 1.0
+        self.model = copy.copy(recorder.prepared)
+        self.model.meta["decided"] = self._decisions
+
+    def choice(self, layer: Layer) -> LayerChoice:
+        return self._decisions.layers[layer.name]
+
+    def layers(self, step: str) -> Iterable[Layer]:
+        """The quantized layers that calibration reached."""
+        return self._shown(self._measured_layers(), step)
+
+    def inputs(self, step: str) -> Iterable[SharedInput]:
+        """The rounded inputs, but for those of layers whose QConfig is the user's own."""
+        sharing: dict[tuple[ObserverSite, str], list[Layer]] = {}
+        for name, site in self._recorder.sites.items():
+            sharing.setdefault((site, self._decisions.layers[name].mode), []).append(
+                self._recorder.layers[name]
+            )
+        inputs = []
+        for (site, mode), layers in sharing.items():
+            if all(layer.scheme.tunable and layer.record.is_usable for layer in layers):
+                channels = channels_of(site, shape_of(layers[0].call["input"]), None)
+                if channels is not None:
+                    inputs.append(
+                        SharedInput(layers, site, channels, site.name if mode == "static" else None)
+                    )
+        return self._shown(inputs, step)
+
+    def setting(self, shared: SharedInput) -> Setting:
+        return self.choice(shared.layers[0]).input_gain, self.grid(shared.layers[0])
+
+    @contextlib.contextmanager
+    def expecting_weight_errors_at(self, share: float) -> Iterator[None]:
+        """Let settings be judged as they will do once the weights' rounding has been compensated."""
+        self._weight_share = share
+        try:
+            yield
+        finally:
+            self._weight_share = 1.0
+
+    def try_settings(
+        self,
+        step: str,
+        shared: SharedInput,
+        trials: list[Trial],
+        settings: Sequence[Setting],
+        least_improvement: float,
+    ) -> None:
+        """Adopt the best of `settings`, if it beats the present one."""
+        present = self.setting(shared)
+
+        def choice_with(layer: Layer, gain: torch.Tensor | None) -> LayerChoice:
+            choice = self.choice(layer)
+            mean = layer.record.mean if choice.input_mean is None else choice.input_mean
+            return (
+                choice
+                if gain is present[0]
+                else replace(choice, input_gain=gain, input_mean=mean, rounded=None)
+            )
+
+        def error_of(setting: Setting) -> float:
+            gain, grid = setting
+            total = sum(
+                trial.error(choice_with(trial.layer, gain), grid, self._weight_share) for trial in trials
+            )
+            if grid is not None:
+                total += sum(trial.clipping_risk(shared.site.channels, gain, grid) for trial in trials)
+            return total
+
+        before = error_of(present)
+        after, index = min((error_of(setting), index) for index, setting in enumerate(settings))
+        if after < (1 - least_improvement) * before:
+            gain, grid = settings[index]
+            for layer in shared.layers:
+                self._adopt(step, layer, choice_with(layer, gain), before, after)
+            if shared.point is not None:
+                roundings = self._decisions.roundings
+                roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
+
+    def grid(self, layer: Layer) -> ActivationQParams | None:
+        """That of a static layer's input."""
+        rounding = self._rounding(layer)
+        return None if rounding is None else rounding.qparams
+
+    def try_choice(self, step: str, layer: Layer, choice: LayerChoice) -> None:
+        """Adopt `choice` if it beats the present one. It must have the same gain."""
+        trial = Trial(layer)
+        before, after = (trial.error(each, self.grid(layer)) for each in (self.choice(layer), choice))
+        if after < (1 - _LEAST_IMPROVEMENT) * before:
+            self._adopt(step, layer, choice, before, after)
+
+    def _adopt(self, step: str, layer: Layer, choice: LayerChoice, before: float, after: float) -> None:
+        self._decisions.layers[layer.name] = replace(choice, refined_by=(*choice.refined_by, step))
+        fall = float(10 * torch.tensor(before, dtype=torch.float64).div(after).log10())
+        self.changes.append((name_of(layer.call.node), step, fall))
+
+    def _rounding(self, layer: Layer) -> Rounding | None:
+        is_static = self.choice(layer).mode == "static"
+        return self._decisions.roundings[self._recorder.sites[layer.name].name] if is_static else None
+
+    def _measured_layers(self) -> list[Layer]:
+        layers = self._recorder.layers.values()
+        return [layer for layer in layers if layer.record.is_usable and self.choice(layer).mode != "float"]
+
+    def _shown(self, items: list[Any], step: str) -> Iterable[Any]:
+        from tqdm.auto import tqdm
+
+        return tqdm(items, step.capitalize(), disable=not self._progress, unit="layer")

@@ -1,0 +1,105 @@
+"""Measures a way to quantize a layer, on patches that no choice was fitted to."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fxquant.accuracy.records import InputRecord
+from fxquant.config.scheme import Scheme
+from fxquant.core.qparams import ActivationQParams
+from fxquant.graph.registry import Call
+from fxquant.nn.rounding import DynamicRounding, StaticRounding
+from fxquant.observers.statistics import ChannelStatistics
+from fxquant.passes.decisions import LayerChoice
+from fxquant.passes.noise import TINY, column_power
+from fxquant.passes.quantize_weights import correctable_rows, weight_grid
+
+_MEASURED_ROWS = 192
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    call: Call
+    scheme: Scheme
+    record: InputRecord
+
+
+class Trial:
+    """Errors are shares of each output channel's power, averaged over some of the channels."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer, record = layer, layer.record
+        self._rows = layer.call.op.rows(layer.call.module)
+        indices = torch.arange(len(self._rows), device=self._rows.device).view(record.groups, -1)
+        self._chosen = indices[:, :: math.ceil(indices.shape[1] / _MEASURED_ROWS)]
+        self._weight, self._patches = self._rows[self._chosen], record.held_out.contiguous()
+        self._output = self._patches @ self._weight.mT
+        spread = (record.variance + record.mean.square() / 16)[:, None]
+        power = self._output.var(1, correction=0) + (self._weight.square() * spread).sum(2) / 4
+        self._importance = torch.where(power > torch.finfo(power.dtype).tiny, 1 / power, 0)
+        by_column = self._rows.reshape(record.groups, -1, record.columns, 1)
+        self._column_power = column_power(by_column, spread.flatten().cpu().double())
+
+    def column_power(self, channels: int) -> torch.Tensor:
+        """For each input channel, the error that a unit of noise in it causes."""
+        return self._column_power.view(channels, -1).sum(1)
+
+    def error(self, choice: LayerChoice, grid: ActivationQParams | None, weight_share: float = 1.0) -> float:
+        """`weight_share` scales the power of the weight's error, where a later step will take the rest away."""
+        gain = torch.ones_like(self._patches[:, :1])
+        if choice.input_gain is not None:
+            per_channel = choice.input_gain.to(gain)[:, None]
+            gain = (gain.view(len(per_channel), -1) * per_channel).view_as(gain)
+        scaled = self._weight / gain
+        weight_error = (self._rounded_weight(choice, scaled, gain) - scaled) * math.sqrt(weight_share)
+        output = self._rounded_input(choice, self._patches * gain, grid) @ (scaled + weight_error).mT
+        if choice.input_mean is not None:
+            shift = (choice.input_mean.to(gain)[:, None] * gain) @ weight_error.mT
+            output -= shift * correctable_rows(self.layer.call)[self._chosen][:, None]
+        return float(((output - self._output).square().mean(1) * self._importance).mean())
+
+    def clipping_risk(
+        self, seen: ChannelStatistics, gain: torch.Tensor | None, grid: ActivationQParams
+    ) -> float:
+        """The error from clipping the rare extremes, which a few hundred patches do not show.
+
+        Each channel is taken to pass its extreme once more in as much data, by an exponential amount.
+        """
+        step, count = grid.scale / (1.0 if gain is None else gain.double()), seen.count.clamp(min=1)
+        error = torch.zeros((), device="cpu")
+        sides = ((seen.maximum, grid.qmax - grid.zero_point), (-seen.minimum, grid.zero_point - grid.qmin))
+        for extremes, steps in sides:
+            peak = extremes.double().clamp(min=TINY)
+            spikes = count * seen.mean_square / peak.square()
+            tail = peak / (2 + 2 * spikes.clamp(1, 1e12).log())
+            # A limit that many channels reach is the activation's own, and nothing lies beyond it.
+            at_limit = peak > 0.99 * peak.max()
+            tail = torch.where(at_limit & (at_limit.sum() > 2), TINY, tail)
+            over, spare = (peak - steps * step).clamp(min=0), (steps * step - peak).clamp(min=0)
+            error = error + ((over + tail).square() + tail.square()) * (-spare / tail).exp() / count
+        return float((error * self.column_power(len(error))).sum())
+
+    def _rounded_weight(self, choice: LayerChoice, scaled: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+        if choice.rounded is not None:
+            values, grid = choice.rounded
+            return grid.dequantize(values)[self._chosen]
+        if self.layer.scheme.tunable:
+            rows = scaled.flatten(0, 1)
+            grid = weight_grid(self.layer.call, self.layer.scheme, rows, None)
+            return grid.dequantize(grid.quantize(rows)).view_as(scaled)
+        # Another observer may share one scale among all the rows.
+        grid = weight_grid(self.layer.call, self.layer.scheme, self._rows, None)
+        return grid.dequantize(grid.quantize(self._rows))[self._chosen]
+
+    def _rounded_input(
+        self, choice: LayerChoice, x: torch.Tensor, grid: ActivationQParams | None
+    ) -> torch.Tensor:
+        if choice.mode == "static":
+            return StaticRounding("", grid).to(x.device)(x)
+        if choice.mode == "dynamic":
+            # A conv's range covers a whole sample, for which all the patches stand in.
+            is_linear = self.layer.call.module.weight.dim() == 2
+            return DynamicRounding(-1 if is_linear else -3, self.layer.scheme.input_qmax)(x)
+        return x

@@ -1,0 +1,1 @@
+"""Looking inside a model at any stage."""

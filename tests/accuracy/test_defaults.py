@@ -1,0 +1,121 @@
+import pytest
+import torch
+from torch import nn
+
+import fxquant
+from fxquant.nn.rounding import StaticRounding
+from tests.support.checks import prepared_on, rows_of, sqnr
+from tests.support.nets import net
+from tests.support.planted import images, mlp, quality, unbalanced
+
+
+def as_written():
+    """The default observers in a QConfig of the user's own."""
+    return fxquant.QConfigMapping().set_global(fxquant.QConfig(*fxquant.get_default_qconfig()))
+
+
+def quantize(model, batches, mapping=None, **options):
+    return fxquant.quantize(model, batches, mapping, progress=False, **options)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity, nn.Hardswish])
+@pytest.mark.parametrize("groups", [1, 4, 16])
+def test_channels_that_differ_a_hundredfold(activation, groups, backend):
+    model, batches, unseen = unbalanced(activation, groups), images(), images(1)[0]
+    quantized = quantize(model, batches, backend=backend)
+    assert rows_of(quantized)["2"].mode == "static"
+    assert quality(model, quantized, unseen) > 30
+    assert quality(model, quantize(model, batches, as_written()), unseen) < 25
+
+
+def test_gains_hold_through_pools_joins_and_residuals(backend):
+    def forward(m, x):
+        y = m.first(x).relu()
+        pooled = nn.functional.max_pool2d(y + m.side(x), 2)
+        return m.dense(torch.cat([y, y * 0.5], 1)), m.second(pooled), m.second(y)
+
+    source, side, dense = unbalanced(), unbalanced()[0], nn.Conv2d(32, 32, 1, groups=32, bias=False)
+    dense.weight.data /= (300 ** torch.linspace(0, 1, 16)).repeat(2).view(-1, 1, 1, 1)
+    model, x = net(forward, first=source[0], second=source[2], side=side, dense=dense), images(1)[0]
+    with torch.no_grad():
+        assert min(map(sqnr, model(x), quantize(model, images(), backend=backend)(x))) > 28
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+@pytest.mark.parametrize("mode", ["auto", "static"])
+def test_every_row_of_a_sparse_weight_counts(mode, recipe):
+    model, sizes = nn.Sequential(nn.Linear(512, 512, bias=False)), 30 ** torch.rand(512)
+    model[0].weight.data = torch.eye(512) / sizes
+    quantized = quantize(model, [torch.randn(256, 512) * sizes], mode=mode, recipe=recipe)
+    assert quality(model, quantized, torch.randn(64, 512) * sizes) > 30
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_few_samples_are_not_overfitted(rows):
+    model, x, unseen = mlp(64, 64, 64, 16), torch.randn(rows, 64), torch.randn(256, 64)
+    plain = quality(model, quantize(model, [x], as_written()), unseen)
+    assert quality(model, quantize(model, [x]), unseen) > plain - 1
+
+
+def test_a_channel_that_was_silent_may_wake():
+    model, batches = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4, bias=False)), images(channels=4)
+    sizes = torch.tensor([1, 0.01, 0.01, 1]).view(-1, 1, 1)
+    quantized = quantize(model, [x * sizes * torch.tensor([1, 1, 1, 0]).view(-1, 1, 1) for x in batches])
+    x = batches[0] * sizes
+    with torch.no_grad():
+        assert min(map(sqnr, model(x).unbind(1), quantized(x).unbind(1))) > 28
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Linear(64, 32, bias=False), (512, 64)),
+        (nn.Conv2d(32, 32, 3, padding=1, groups=2), (256, 32, 2, 2)),
+        (nn.Conv1d(32, 32, 5, stride=2, padding=4, dilation=2), (256, 32, 5)),
+        (nn.ConvTranspose2d(32, 32, 4, 2, 1, groups=4), (64, 32, 3, 3)),
+    ],
+)
+def test_bias_correction_removes_the_mean_error(layer, shape):
+    model, x = nn.Sequential(layer), torch.rand(shape) + 2
+
+    @torch.no_grad()
+    def mean_error(mapping):
+        return (quantize(model, [x], mapping)(x) - model(x)).transpose(0, 1).flatten(1).mean(1).norm()
+
+    assert mean_error(None) < mean_error(as_written()) / 5
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_padding_tokens_still_give_zeros(bias, recipe):
+    model = nn.Sequential(nn.Linear(16, 16, bias=bias))
+    if bias:
+        model[0].bias.data[:8] = 0
+    quantized = quantize(model, [torch.rand(8, 20, 16)], recipe=recipe)
+    assert not quantized(torch.zeros(1, 2, 16))[..., :8].any()
+
+
+def test_a_weight_scale_is_widened_until_the_bias_fits_int32():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1)), torch.randn(8, 4, 4, 4)
+    model[0].weight.data[0] *= 1e-9
+    model[0].bias.data[0] = 3
+    reference = fxquant.convert_to_reference_fx(prepared_on(model, (x,)))
+    (rounding,) = (module for module in reference.modules() if isinstance(module, StaticRounding))
+    layer = reference.get_submodule("0")
+    assert (layer.bias / (layer.weight_scale * rounding.scale)).abs().max() < 2**31
+    assert quality(model, reference, x) > 35
+
+
+def test_a_users_qconfig_is_honoured_as_written():
+    model, x = unbalanced(), images()[0]
+    reference = fxquant.convert_to_reference_fx(prepared_on(model, (x,), as_written()))
+    for path in "024":
+        layer = reference.get_submodule(path)
+        assert layer.input_gain is None and torch.equal(layer.bias, model.get_submodule(path).bias)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-9, 1e9, 1e20])
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+def test_any_magnitude_stays_finite(size, recipe):
+    model, batches = unbalanced(spread=3), [x * size for x in images(2)]
+    assert quality(model, quantize(model, batches, recipe=recipe), batches[0]) > 25
