@@ -1,0 +1,1 @@
+"""The public calls. Each checks its arguments and strings passes together."""

@@ -1,0 +1,53 @@
+"""Feeding data to a prepared model."""
+
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.api.checks import check_stage
+from fxquant.capture.batches import ToInputs, calls_from, iterate
+from fxquant.capture.structure import cloned
+from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.io.files import PathLike
+from fxquant.io.observer_state import checkpointed
+
+
+def calibrate(
+    prepared: nn.Module,
+    batches: Iterable[Any],
+    *,
+    to_inputs: ToInputs | None = None,
+    progress: bool = True,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int = 10,
+    resume: bool = False,
+) -> nn.Module:
+    """Run `prepared` on each batch, and return it.
+
+    With `checkpoint`, the statistics are saved there as it goes; with `resume`, it starts from that file.
+    """
+    from tqdm.auto import tqdm
+
+    check_stage(prepared, "prepared", "calibrate")
+    total = (
+        len(batches)
+        if isinstance(batches, Sized) and not isinstance(batches, torch.Tensor | Mapping)
+        else None
+    )
+    items: Iterable[Any] = tqdm(iterate(batches), "Calibrating", total, disable=not progress, unit="batch")
+    if checkpoint is not None:
+        items = checkpointed(prepared, items, checkpoint, checkpoint_every, resume)
+    elif resume:
+        raise ConfigError("resume=True needs the file to resume from. Pass it as checkpoint=.")
+    with torch.no_grad():
+        for index, (args, kwargs) in enumerate(calls_from(prepared, items, to_inputs)):
+            try:
+                prepared(*cloned(args), **cloned(kwargs))
+            except (FxQuantError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"Calibration failed on batch {index}: {error} Batches must be like the example inputs; "
+                    "pass to_inputs= to pick the model's arguments from each."
+                ) from error
+    return prepared

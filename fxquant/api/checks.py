@@ -1,0 +1,57 @@
+"""What the public calls ask of the models that they are given."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.torch_private.graphs import BatchNormBase, DropoutBase
+from fxquant.graph.model import Model
+
+_MADE_BY = {"prepared": "prepare_fx", "reference": "convert_to_reference_fx", "lowered": "convert_fx"}
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors made in inference mode don't count their writes, and cannot be updated outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def check_module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
+    if isinstance(model, Model) and model.stage != "float":
+        raise ConfigError(f"This model came from {_MADE_BY[model.stage]} already. Pass the float model.")
+    return model
+
+
+def check_float_model(model: Any) -> None:
+    for name, parameter in check_module(model).named_parameters():
+        if parameter.is_meta:
+            raise ConfigError(f"{name} is on the meta device, so it has no values. Load the weights first.")
+        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise ConfigError(
+                f"{name} is {parameter.dtype}, and int8 kernels take and give float32. "
+                "Call model.float() first, and pass float32 inputs."
+            )
+
+
+def warn_if_training(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if module.training and isinstance(module, BatchNormBase | DropoutBase):
+            message = f"{path} is in train mode. The result computes what the model does after model.eval()."
+            warnings.warn(message, FxQuantWarning, stacklevel=3)
+            return
+
+
+def check_stage(model: Any, stage: str, action: str) -> Model:
+    if not isinstance(model, Model) or model.stage != stage:
+        is_ours = isinstance(model, Model) and model.stage in _MADE_BY
+        got = f"one from {_MADE_BY[model.stage]}" if is_ours else f"a {type(model).__name__}"
+        raise ConfigError(f"{action} needs a model from fxquant's {_MADE_BY[stage]}, but got {got}.")
+    return model

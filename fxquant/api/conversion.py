@@ -1,0 +1,83 @@
+"""The calls that take a prepared model towards int8."""
+
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxquant.api.checks import check_stage, ordinary_tensors
+from fxquant.config.options import convert_options
+from fxquant.graph.edits import module_of
+from fxquant.graph.facts import name_of
+from fxquant.graph.watch import after_pass
+from fxquant.kernels.executor import check_backend
+from fxquant.nn.reference import ReferenceLayer
+from fxquant.passes.custom_modules import swap_in_quantized
+from fxquant.passes.lower import lower
+from fxquant.passes.qat_to_reference import trained_to_reference
+from fxquant.passes.rules import layers_set_to_float
+from fxquant.passes.to_reference import to_reference
+
+
+def convert_to_reference_fx(
+    graph_module: GraphModule,
+    convert_custom_config: Any = None,
+    _remove_qconfig: bool = True,
+    qconfig_mapping: Any = None,
+    backend_config: Any = None,
+) -> GraphModule:
+    """A model that rounds as the int8 one will, in float ops. `graph_module` stays as it is.
+
+    `qconfig_mapping` may set layers to None, which keeps them in float.
+    """
+    prepared = check_stage(graph_module, "prepared", "Conversion")
+    options = convert_options(prepared, convert_custom_config, backend_config)
+    keep_float = frozenset() if qconfig_mapping is None else layers_set_to_float(prepared, qconfig_mapping)
+    with ordinary_tensors():
+        reference = (trained_to_reference if prepared.meta.get("trains") else to_reference)(
+            prepared, keep_float
+        )
+        swap_in_quantized(reference, options.quantized)
+    del reference.meta["module_paths"]
+    for name in options.preserved:
+        if not hasattr(reference, name):
+            setattr(reference, name, getattr(prepared, name))
+            reference.meta["preserved"] += (name,)
+    if _remove_qconfig:
+        for module in reference.modules():
+            vars(module).pop("qconfig", None)
+    after_pass("to_reference", reference)
+    return reference
+
+
+def lower_fx(reference: GraphModule, *, backend: str = "auto") -> GraphModule:
+    """A model that runs `reference` on int8 kernels. `backend` is "auto", "native" or "portable"."""
+    check_backend(backend)
+    with ordinary_tensors():
+        lowered = lower(check_stage(reference, "reference", "lower_fx"), backend)
+    after_pass("lower", lowered)
+    return lowered
+
+
+def convert_fx(
+    graph_module: GraphModule,
+    convert_custom_config: Any = None,
+    _remove_qconfig: bool = True,
+    qconfig_mapping: Any = None,
+    backend_config: Any = None,
+    keep_original_weights: bool = False,
+    *,
+    backend: str = "auto",
+) -> GraphModule:
+    """The int8 model for a calibrated `graph_module`: `convert_to_reference_fx`, then `lower_fx`.
+
+    With `keep_original_weights`, the result's `original_weights_lookup` holds the float weights by layer name.
+    """
+    reference = convert_to_reference_fx(
+        graph_module, convert_custom_config, _remove_qconfig, qconfig_mapping, backend_config
+    )
+    lowered: Any = lower_fx(reference, backend=backend)
+    if keep_original_weights:
+        modules = {name_of(node): module_of(node) for node in reference.graph.nodes}
+        weights = {name: m.weight.detach() for name, m in modules.items() if isinstance(m, ReferenceLayer)}
+        lowered.original_weights_lookup = weights
+    return lowered

@@ -1,0 +1,130 @@
+"""The calls that take a float model and return a float graph."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from fxquant.api.checks import check_float_model, check_module, ordinary_tensors, warn_if_training
+from fxquant.capture import capture
+from fxquant.capture.batches import Arguments, CallForm, as_arguments, guess_arguments
+from fxquant.capture.twin import copy_model, unwrapped
+from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
+from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
+from fxquant.graph.model import Model
+from fxquant.graph.watch import after_pass
+from fxquant.passes.insert_observers import insert_observers, weights_fingerprint
+from fxquant.passes.prepare import fuse, plan_model, rewrite_padding
+from fxquant.passes.qat import add_training_graph, prepare_for_training
+from fxquant.passes.rules import Rules
+
+
+def prepare_fx(
+    model: nn.Module,
+    qconfig_mapping: Any,
+    example_inputs: Any,
+    prepare_custom_config: Any = None,
+    _equalization_config: Any = None,
+    backend_config: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    frontend: str = "auto",
+    dynamic_shapes: Any = None,
+) -> GraphModule:
+    """A float copy of `model` with observers in it. Run it on sample data, then pass it to `convert_fx`.
+
+    `qconfig_mapping=None` is the default mapping. `example_inputs` is a tuple of positional arguments.
+    """
+    check_float_model(model)
+    warn_if_training(model)
+    options = prepare_options(
+        unwrapped(model), qconfig_mapping, prepare_custom_config, _equalization_config, backend_config
+    )
+    example, rules = _example(model, example_inputs, example_kwargs), Rules.of(options, model)
+    with ordinary_tensors():
+        captured = capture(
+            model, *example, frontend=frontend, dynamic_shapes=dynamic_shapes, is_opaque=options.is_opaque
+        )
+        prepared, plan = plan_model(captured, rules)
+        insert_observers(prepared, plan, weights_fingerprint(model))
+        return _finish(prepared, model, example, rules, options).eval()
+
+
+def prepare_qat_fx(
+    model: nn.Module,
+    qconfig_mapping: Any,
+    example_inputs: Any,
+    prepare_custom_config: Any = None,
+    backend_config: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    frontend: str = "auto",
+    dynamic_shapes: Any = None,
+) -> GraphModule:
+    """A copy of `model`, in the same mode, that rounds as int8 will. Train it, then pass it to `convert_fx`."""
+    check_float_model(model)
+    options = prepare_options(unwrapped(model), qconfig_mapping, prepare_custom_config, None, backend_config)
+    example, rules = _example(model, example_inputs, example_kwargs), Rules.of(options, model)
+    how: Any = {
+        "frontend": frontend,
+        "dynamic_shapes": dynamic_shapes,
+        "is_opaque": options.is_opaque,
+        "copy": False,
+    }
+    with ordinary_tensors():
+        twin = copy_model(model)
+        prepared = prepare_for_training(capture(twin, *example, **how), rules, weights_fingerprint(model))
+        try:
+            add_training_graph(prepared, capture(twin, *example, training=True, **how))
+        except (CaptureError, ConfigError) as error:
+            message = (
+                "The model's code for train mode cannot be captured, so training runs its code for eval mode, "
+                f"without dropout: {error}"
+            )
+            warnings.warn(message, FxQuantWarning, stacklevel=2)
+        return _finish(prepared, model, example, rules, options).train(model.training)
+
+
+def fuse_fx(model: nn.Module, fuse_custom_config: Any = None, backend_config: Any = None) -> GraphModule:
+    """A float copy of `model` with each batch norm folded into the conv or linear before it."""
+    warn_if_training(check_module(model))
+    preserved = fuse_options(unwrapped(model), fuse_custom_config, backend_config)
+    with ordinary_tensors():
+        return _preserve(fuse(capture(model).model), model, preserved)
+
+
+def rewrite_same_padding(model: nn.Module, example_inputs: Any = None) -> GraphModule:
+    """A float copy of `model` in which each `padding="same"` is an `F.pad` node and an unpadded conv."""
+    args, kwargs = (None, None) if example_inputs is None else as_arguments(example_inputs)
+    with ordinary_tensors():
+        return rewrite_padding(capture(check_module(model), args, kwargs, training=None).model).compacted()
+
+
+def _example(model: nn.Module, inputs: Any, keywords: Mapping[str, Any] | None) -> Arguments:
+    if isinstance(inputs, Mapping):
+        args, kwargs = guess_arguments(model, inputs)
+    else:
+        args, kwargs = as_arguments(() if inputs is None else inputs)
+    return args, {**kwargs, **(keywords or {})}
+
+
+def _finish(
+    prepared: Model, source: nn.Module, example: Arguments, rules: Rules, options: PrepareOptions
+) -> Model:
+    prepared.meta.update(call_form=CallForm.of(*example), module_paths=rules.paths)
+    prepared.recompile()
+    after_pass("insert_observers", prepared)
+    return _preserve(prepared, source, options.preserved)
+
+
+def _preserve(model: Model, source: nn.Module, names: Iterable[str]) -> Model:
+    model.meta["preserved"] = tuple(names)
+    for name in names:
+        if not hasattr(model, name):  # a module that the graph uses is there already
+            value = getattr(unwrapped(source), name)
+            setattr(model, name, value if inspect.ismethod(value) else copy.deepcopy(value))
+    return model

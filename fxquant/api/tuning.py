@@ -1,0 +1,173 @@
+"""Quantizing to an accuracy budget."""
+
+import math
+import numbers
+import warnings
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from fxquant.accuracy.search import Changes, by_promise, fewest_changes
+from fxquant.accuracy.sensitivity import suspects_in
+from fxquant.api.calibration import calibrate
+from fxquant.api.checks import check_module, ordinary_tensors
+from fxquant.api.conversion import convert_fx
+from fxquant.api.one_call import prepare_on
+from fxquant.capture.batches import ToInputs, calls_from, iterate
+from fxquant.config import QConfigMapping, get_default_qconfig
+from fxquant.config.mapping import as_mapping
+from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.io import site_state
+from fxquant.io.observer_state import sites_of
+from fxquant.kernels.executor import check_backend
+
+
+class Tuned(namedtuple("Tuned", ["model", "mapping"])):
+    """Unpacks as `model, mapping`. `quantize` with the same batches and this mapping gives the same model."""
+
+    met: bool
+    """Whether `score` is within the budget."""
+    score: float
+    float_score: float
+    changes: Changes
+    """The layers that were moved, each with "dynamic" or "float"."""
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"Tuned(model, mapping, {fields})"
+
+
+def tune(
+    model: nn.Module,
+    batches: Iterable[Any],
+    evaluate: Callable[[nn.Module], float],
+    max_drop: float,
+    *,
+    qconfig_mapping: Any = None,
+    to_inputs: ToInputs | None = None,
+    backend: str = "auto",
+    progress: bool = True,
+) -> Tuned:
+    """Quantize, then move few and cheap layers to dynamic or float, until `evaluate` is within `max_drop` of float.
+
+    Higher is better for `evaluate`, and `max_drop` is in its units. The search starts from `qconfig_mapping`.
+    If nothing meets the budget, it warns, and gives the model with the best score.
+    """
+    from tqdm.auto import tqdm
+
+    check_backend(backend)
+    if not callable(evaluate):
+        raise ConfigError(
+            f"evaluate is a {type(evaluate).__name__}. Pass a function from a model to a number."
+        )
+    if not isinstance(max_drop, numbers.Real) or math.isnan(max_drop):
+        raise ConfigError(f"max_drop must be a number in the units of evaluate, not {max_drop!r}.")
+    builder = _Builder(check_module(model), batches, qconfig_mapping, to_inputs, backend, progress)
+    float_score = _score(evaluate, model)
+    if not math.isfinite(float_score):
+        raise ConfigError(
+            "evaluate gave NaN or infinity for the float model, so no drop can be measured from it."
+        )
+    scores: dict[frozenset[Any], float] = {}
+
+    with tqdm(desc="Tuning", disable=not progress, unit="model") as bar:
+
+        def is_enough(changes: Changes) -> bool:
+            if (key := frozenset(changes.items())) not in scores:
+                scores[key] = _score(evaluate, builder.model_with(changes))
+                bar.set_postfix(changed=len(changes), drop=float_score - scores[key], refresh=False)
+                bar.update()
+            # A drop of just max_drop counts, whichever way the subtraction rounds.
+            return float_score - scores[key] <= max_drop + 4 * math.ulp(float_score)
+
+        changes: Changes | None = {}
+        if not is_enough({}):
+            with ordinary_tensors():
+                suspects = suspects_in(
+                    builder.calibrated,
+                    calls_from(builder.calibrated, builder.batches, to_inputs),
+                    lambda layers: tqdm(layers, "Ranking", disable=not progress, unit="layer", leave=False),
+                )
+            changes = fewest_changes(by_promise(suspects), is_enough)
+
+    met = changes is not None
+    if changes is None:
+        changes = dict(sorted(max(scores, key=lambda key: (scores[key], -len(key)))))
+    result = Tuned(builder.model_with(changes), builder.mapping_with(changes))
+    vars(result).update(
+        met=met, score=scores[frozenset(changes.items())], float_score=float_score, changes=changes
+    )
+    if not met:
+        message = (
+            f"The budget of max_drop={max_drop:g} cannot be met. The result is the best model found: it scores "
+            f"{result.score:g} against float's {float_score:g}, with {len(changes)} layers in float."
+        )
+        warnings.warn(message, FxQuantWarning, stacklevel=2)
+    elif changes and list(changes.values()).count("float") == len(suspects):
+        message = (
+            f"The budget of max_drop={max_drop:g} cannot be met in int8: every layer had to stay in float."
+        )
+        warnings.warn(message, FxQuantWarning, stacklevel=2)
+    return result
+
+
+def _score(evaluate: Callable[[nn.Module], float], model: nn.Module) -> float:
+    result = evaluate(model)
+    try:
+        score = float(result.item() if hasattr(result, "item") else result)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"evaluate must return one number, but returned a {type(result).__name__}."
+        ) from error
+    return -math.inf if math.isnan(score) else score
+
+
+class _Builder:
+    """Makes each model just as `quantize` would, but calibrates again only for a value that is newly observed."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        mapping: Any,
+        to_inputs: ToInputs | None,
+        backend: str,
+        progress: bool,
+    ) -> None:
+        self.batches = list(batches) if isinstance(batches, Iterator) else batches
+        self._model, self._mapping, self._to_inputs, self._backend = (
+            model,
+            as_mapping(mapping),
+            to_inputs,
+            backend,
+        )
+        self._example = next(iterate(self.batches), None)
+        self._states: dict[tuple[object, ...], Any] = {}
+        self._last: tuple[Changes, GraphModule] | None = None
+        self.calibrated: Any = self._prepared_with({}, progress)
+
+    def mapping_with(self, changes: Changes) -> QConfigMapping:
+        mapping = as_mapping(self._mapping)
+        for name, mode in changes.items():
+            mapping.set_module_name(name, None if mode == "float" else get_default_qconfig(mode=mode))
+        return mapping
+
+    def model_with(self, changes: Changes) -> GraphModule:
+        if self._last is None or self._last[0] != changes:
+            prepared = self._prepared_with(changes, False) if changes else self.calibrated
+            self._last = dict(changes), convert_fx(prepared, backend=self._backend)
+        return self._last[1]
+
+    def _prepared_with(self, changes: Changes, progress: bool) -> GraphModule:
+        prepared = prepare_on(self._model, self._example, self.mapping_with(changes), self._to_inputs)
+        sites = {(name, repr(site_state.describe(site))): site for name, site in sites_of(prepared).items()}
+        if sites.keys() <= self._states.keys():
+            for key, site in sites.items():
+                site_state.load_into(site, self._states[key])
+        else:
+            calibrate(prepared, self.batches, to_inputs=self._to_inputs, progress=progress)
+            self._states = {key: site_state.entries_of(site) for key, site in sites.items()} | self._states
+        return prepared

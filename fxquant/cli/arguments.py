@@ -1,0 +1,175 @@
+"""The commands' options and their help."""
+
+import argparse
+import difflib
+import importlib.metadata
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fxquant.config.qconfig import MODES
+from fxquant.debug.dump import SUFFIXES
+from fxquant.debug.tables import printable
+
+_MODELS = """\
+a float model is one of:
+  package.module:build, file.py:build   a callable that returns the model, or (model, preprocess)
+  timm:NAME, torchvision:NAME, hf:NAME  a pretrained model; hf: also takes a folder
+  NAME                                  timm's, else torchvision's, else Hugging Face's
+
+data is one of:
+  a folder of pictures, searched at any depth
+  a text file: .txt with a sample on each line, or a column of .csv, .tsv or .jsonl
+  a tensor file: .npy, .npz, .safetensors or .pt, with samples along the first axis
+"""
+_EXAMPLES = {
+    "quantize": """\
+  fxquant quantize timm:resnet18.a1_in1k --data photos/ -o resnet18.fxq --report resnet18.html
+  fxquant quantize hf:distilbert/distilbert-base-uncased --data sentences.txt -o bert.fxq
+  fxquant quantize nets.py:build --weights best.pt --data inputs.npy --config int8.json -o net.fxq""",
+    "inspect": """\
+  fxquant inspect resnet18.fxq --graph graph.svg
+  fxquant inspect resnet18.fxq --float timm:resnet18.a1_in1k --data photos/ --report report.html
+  fxquant inspect nets.py:build --shape 1x3x64x64""",
+    "bench": """\
+  fxquant bench resnet18.fxq --float timm:resnet18.a1_in1k --threads 4
+  fxquant bench torchvision:mobilenet_v2 --random-weights --batch-size 8""",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fxquant: error: {printable(message)}. See '{self.prog} --help'.\n")
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="fxquant", description="Turn a float PyTorch model into a fast int8 one.")
+    parser.add_argument("--version", action="version", version=f"fxquant {_version()}")
+    commands: Any = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {"quantize": _quantize(commands), "inspect": _inspect(commands), "bench": _bench(commands)}
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    options, unknown = parser.parse_known_args(given or ["--help"])
+    if unknown:
+        command = parsers[options.command]
+        near = difflib.get_close_matches(unknown[0], re.findall(r"--[a-z-]+", command.format_help()), 1)
+        command.error(f"unknown argument {unknown[0]}" + (f" (did you mean {near[0]}?)" if near else ""))
+    return options
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("fxquant")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _command(commands: Any, name: str, purpose: str, model: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        name,
+        help=purpose,
+        description=f"{purpose[0].upper()}{purpose[1:]}.",
+        usage=f"fxquant {name} MODEL{' --data PATH -o FILE' * (name == 'quantize')} [options]",
+        prog=f"fxquant {name}",
+        epilog=f"{_MODELS}\nexamples:\n{_EXAMPLES[name]}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help=model)
+    return parser
+
+
+def _quantize(commands: Any) -> argparse.ArgumentParser:
+    parser = _command(commands, "quantize", "calibrate, convert, check and save a model", "a float model")
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the saved model, such as net.fxq")
+    add("--report", type=Path, metavar="FILE", help="also write an HTML report")
+    add("--onnx", type=Path, metavar="FILE", help="also export to ONNX")
+    _add_config(parser)
+    add("--recipe", default="default", metavar="NAME", help="default, or accurate, which takes longer")
+    add(
+        "--eval-data", type=Path, metavar="PATH", help="check on this (default: what calibration leaves over)"
+    )
+    add("--eval-samples", type=_count, default=32, metavar="N", help="check on N samples (default: 32)")
+    add("--no-check", action="store_true", help="don't measure the error and the speed")
+    _add_shared(parser, samples=128, batch_size=8)
+    return parser
+
+
+def _inspect(commands: Any) -> argparse.ArgumentParser:
+    model = "a saved model; or a float model, to see what would be quantized"
+    parser = _command(commands, "inspect", "show what is quantized, and which layers lose accuracy", model)
+    add = parser.add_argument
+    formats = ", ".join(SUFFIXES)
+    add("--graph", type=Path, action="append", default=[], metavar="FILE", help=f"write the graph: {formats}")
+    add("--float", metavar="MODEL", help="compare with this float model, on --data")
+    add("--report", type=Path, metavar="FILE", help="write an HTML report; needs --float and --data")
+    _add_config(parser)
+    _add_shape(parser)
+    _add_shared(parser, samples=32, batch_size=8)
+    return parser
+
+
+def _bench(commands: Any) -> argparse.ArgumentParser:
+    model = "a saved model; or a float model, which is quantized for the timing only"
+    parser = _command(commands, "bench", "time a model and each of its layers", model)
+    add = parser.add_argument
+    add("--float", metavar="MODEL", help="time this float model beside a saved one")
+    add("--repeats", type=_count, metavar="N", help="take the median of N calls (default: a second's worth)")
+    _add_config(parser)
+    _add_shape(parser)
+    _add_shared(parser, samples=None, batch_size=1)
+    return parser
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--config", type=Path, metavar="FILE", help="a QConfigMapping as JSON")
+    add("--mode", choices=MODES, default="auto", help="for every layer (default: auto)")
+
+
+def _add_shape(parser: argparse.ArgumentParser) -> None:
+    purpose = "use a random input, such as 1x3x224x224, in place of --data; once per input"
+    parser.add_argument("--shape", type=_shape, action="append", metavar="NxCx..", help=purpose)
+
+
+def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size: int) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data", type=Path, metavar="PATH", help="a folder of pictures, a text file or a tensor file")
+    if samples is not None:
+        add(
+            "--samples",
+            type=_count,
+            default=samples,
+            metavar="N",
+            help="use N at most (default: %(default)s)",
+        )
+    add("--batch-size", type=_count, default=batch_size, metavar="N", help="default: %(default)s")
+    add("--preprocess", metavar="MODULE:F", help="from a PIL picture to a tensor, or from strings to a batch")
+    add("--image-size", type=_count, metavar="N", help="for a model with no preprocessing (default: 224)")
+    add("--mean", type=float, nargs="+", metavar="X", help="likewise, per channel (default: ImageNet's)")
+    add("--std", type=float, nargs="+", metavar="X", help="likewise")
+    add("--column", metavar="NAME", help="the text's column, by name or from 1 (default: the longest)")
+    add("--max-length", type=_count, default=128, metavar="N", help="cut texts to N tokens (default: 128)")
+    add = parser.add_argument_group("the float model's weights").add_mutually_exclusive_group().add_argument
+    add("--weights", type=Path, metavar="FILE", help="load this state dict: .safetensors, .pt or .pth")
+    add("--random-weights", action="store_true", help="don't download pretrained weights")
+    add = parser.add_argument_group("general").add_argument
+    add("--threads", type=_count, metavar="N", help="default: torch's")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("-q", "--quiet", action="store_true", help="hide progress bars")
+    add("--traceback", action="store_true", help="show where an error arose")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(_count(part) for part in re.split(r"[x,\s]+", text.strip("()[] ").lower()))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1x3x224x224") from None

@@ -1,0 +1,22 @@
+"""What it takes to add an op from outside the package. `examples/custom_op.py` uses all of it."""
+
+from fxquant.graph.registry import Spelling, register_op
+from fxquant.io.onnx import onnx_form
+from fxquant.kernels.portable import portable_kernel
+from fxquant.kernels.program import Step
+from fxquant.kernels.shapes import shape_rule
+from fxquant.ops.base import KernelOp, Operands, setting
+from fxquant.ops.builder import Unsupported
+
+__all__ = [
+    "KernelOp",
+    "Operands",
+    "Spelling",
+    "Step",
+    "Unsupported",
+    "onnx_form",
+    "portable_kernel",
+    "register_op",
+    "setting",
+    "shape_rule",
+]
