@@ -1,0 +1,1 @@
+"""Measurements of fxquant beside its peers. docs/benchmarks.md has the method and the figures."""
