@@ -36,6 +36,11 @@ def children_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own buffers, without the cost of `named_buffers`: converted models ask on every call."""
+    return module._buffers
+
+
 def own_state(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """The module's buffers, parameters and plain attributes."""
     yield from module._buffers.items()
