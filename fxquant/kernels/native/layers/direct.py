@@ -19,8 +19,14 @@ from fxquant.kernels.native.layers.algorithm import (
     scratch_layout,
     scratch_parts,
 )
-from fxquant.kernels.native.layers.finish import PLACE
-from fxquant.kernels.native.layers.multiply import Product, multiply, pack_panels, prefetch_step
+from fxquant.kernels.native.layers.finish import PLACE, ROWS_AHEAD
+from fxquant.kernels.native.layers.multiply import (
+    Product,
+    multiply,
+    pack_panels,
+    prefetch_count,
+    prefetch_step,
+)
 from fxquant.kernels.native.layers.problem import BLOCK, Filter, Sizes, block_channels
 from fxquant.kernels.native.layers.staging import gather_windows, list_places
 from fxquant.kernels.native.memory import ceil_div, round_up
@@ -28,7 +34,7 @@ from fxquant.kernels.native.plan import Plan
 from fxquant.kernels.native.targets import Target
 from fxquant.kernels.native.threads import scratch_tag
 
-_L1_BAND, _L2_BAND = 24 << 10, 192 << 10
+_L1_BAND = 24 << 10
 _MOST_ROWS = 128
 _NEAR_ZERO = 24
 """Up to this zero point, bytes are small as they are."""
@@ -36,7 +42,9 @@ _NEAR_ZERO = 24
 
 def direct(k: Builder, product: Product, gathers: bool) -> None:
     """A task is one block of a group's channels, for one band of windows."""
-    rows, band, groups, blocks, outputs, steps = k.integers("rows band groups blocks outputs steps")
+    rows, band, at_once, groups, blocks, outputs, steps = k.integers(
+        "rows band at_once groups blocks outputs steps"
+    )
     staging, places, sums = scratch_parts(k, "staging places sums")
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
     small, peak_count = product.startswith("small"), scratch_tag(k) + 8
@@ -51,15 +59,17 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
             with k.when(k.load(I64, peak_count).equals(peaks.TOO_MANY)):
                 k.routine("gather_words")(first, count, inputs, staging)
 
-    def multiply_panel(group: Value, channel: Value, count: Value, target: Value) -> None:
+    def multiply_panel(group: Value, channel: Value, row: Value, count: Value, target: Value) -> None:
         panel = k.pointer("weights") + group * k.integer("group_bytes") + channel * steps * 4
         initial, last = (
             k.pointer("initial") + (group * outputs + channel) * 4,
             channel + panel_channels >= outputs,
         )
-        rest = initial, target, panel + steps * (4 * panel_channels), fetch
+        upcoming = panel + steps * (4 * panel_channels) + prefetch_count(k, product, row, steps) * fetch
+        rest = initial, target, upcoming, fetch
         if not small:
-            return k.routine_if(last, "multiply")(staging if gathers else in_place, count, panel, *rest)
+            source = (staging if gathers else in_place) + row * k.integer("pitch")
+            return k.routine_if(last, "multiply")(source, count, panel, *rest)
         found, (records, wide) = k.load(I64, peak_count), scratch_parts(k, "records wide")
         for too_many in k.either(found.equals(peaks.TOO_MANY)):
             if too_many:
@@ -84,9 +94,12 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
         fetch = prefetch_step(k, product, steps * (4 * panel_channels), count, steps)
         with k.loop(k.maximum(begin - unit * blocks, 0), k.minimum(end - unit * blocks, blocks)) as index:
             start = index * block
-            with k.loop(start, k.minimum(start + block, outputs), panel_channels) as channel:
-                multiply_panel(group, channel, count, sums + (channel - start) * 4)
-            k.routine_if(index.equals(blocks - 1), "finish")(sums, count, places, group * outputs + start)
+            finish = k.routine_if(index.equals(blocks - 1), "finish")
+            with k.loop(0, count, at_once) as row:
+                some = k.minimum(count - row, at_once)
+                with k.loop(start, k.minimum(start + block, outputs), panel_channels) as channel:
+                    multiply_panel(group, channel, row, some, sums + (channel - start) * 4)
+                finish(sums, some, places + row * PLACE, group * outputs + start)
 
 
 def product_for(filter: Filter, zero_point: int | None, target: Target) -> Product:
@@ -113,7 +126,9 @@ class Staging(NamedTuple):
 class Direct(Algorithm):
     name = "direct"
 
-    def __init__(self, filter: Filter, resources: Resources, zero_point: int | None) -> None:
+    def __init__(
+        self, filter: Filter, resources: Resources, zero_point: int | None, prefetches: bool
+    ) -> None:
         super().__init__(filter, resources)
         target = self.target
         weights, self.groups = joined_groups(filter, target.lanes)
@@ -141,8 +156,10 @@ class Direct(Algorithm):
         }
         self._block_bytes, self._tile = 4 * block_channels(target), self.tile_rows
         # Few weights stay in the cache anyway, and then it is better that the band does too.
-        budget = _L1_BAND if packed.nbytes <= _L1_BAND else _L2_BAND
+        budget = _L1_BAND if packed.nbytes <= _L1_BAND else target.l2_bytes * 3 // 8
         self._most_rows = min(budget // (4 * self.steps + self._block_bytes), _MOST_ROWS)
+        # A few rows at a time, so that what `finish` prefetches arrives during the next product.
+        self._at_once = round_up(ROWS_AHEAD, self._tile) if prefetches and not self.small else None
         self._stagings: dict[tuple[int, bool], Staging] = {}
 
     def _staging(self, x_pitch: int, in_place: bool) -> Staging:
@@ -195,7 +212,13 @@ class Direct(Algorithm):
         for name, gather in staging.gathers.items():
             arguments[name] = gather.bind(arguments)
         rows, block_bytes = sizes.batch * math.prod(sizes.windows), self._block_bytes
-        band = band_rows(rows, self._most_rows, self._tile, plan.threads, self.groups * self.blocks)
+        # Threads that split the channels all read every row; those that split the rows, every weight.
+        row_bytes, outputs = 4 * self.steps, self.group_channels
+        splits_channels = row_bytes * outputs > 2 * rows * (row_bytes + outputs)
+        shares = self.groups * (self.blocks if splits_channels else 2)
+        band = band_rows(
+            rows, self._most_rows, self._tile, plan.threads, min(shares, self.groups * self.blocks)
+        )
         layout = scratch_layout(
             places=band * PLACE,
             sums=band * block_bytes,
@@ -203,7 +226,7 @@ class Direct(Algorithm):
             records=self.small and peaks.record_bytes(band, self.steps),
             wide=self.small * 2 * self.steps * block_bytes,
         )
-        arguments.update(layout, rows=rows, band=band)
+        arguments.update(layout, rows=rows, band=band, at_once=self._at_once or band)
         plan.add(
             staging.routine.bind(arguments),
             ceil_div(rows, band) * self.groups * self.blocks,

@@ -10,7 +10,7 @@ from fxquant.kernels.native.codegen import F32, I8, I32, I64, PTR, Builder, Valu
 from fxquant.kernels.native.codegen.jit import Binding
 from fxquant.kernels.native.kernel import Resources
 from fxquant.kernels.native.layers.problem import BLOCK
-from fxquant.kernels.native.memory import ceil_div
+from fxquant.kernels.native.memory import LINE, ceil_div
 from fxquant.kernels.steps import Activation, Layer
 
 PLACE, GRID_AT = 16, 8
@@ -18,6 +18,10 @@ PLACE, GRID_AT = 16, 8
 
 A grid is the input's zero point (int32) and its step (float32). Only dynamic layers need them here.
 """
+
+
+ROWS_AHEAD = 12
+"""Output and residual are prefetched so many pixels ahead: the CPU does not foresee such short, strided runs."""
 
 
 class Variant(NamedTuple):
@@ -29,6 +33,11 @@ class Variant(NamedTuple):
     rescales: bool
     saturates: bool
     """The result is in steps from zero and fits int32, so packing does the clamping."""
+
+    @property
+    def prefetches(self) -> bool:
+        """Bytes alone are written fast enough."""
+        return bool(self.residual_itemsize) or not self.rounds
 
 
 def grid_of(k: Builder, sample: Value) -> Value:
@@ -71,11 +80,20 @@ def finish(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
             residual = k.load_first(stored, start + column * stored.size, valid[column]).to(F32, signed=False)
         return formulas.finish(k, total.to(F32), epilogues[column], residual, input_step)
 
+    def prefetch(name: str, itemsize: int, pixel: Value) -> None:
+        start = k.pointer(name) + channel * itemsize + (pixel + ROWS_AHEAD) * k.integer(f"{name}_pitch")
+        for offset in range(0, vectors * k.lanes * itemsize, LINE):
+            k.prefetch(start + offset)
+
     epilogues = [epilogue(column) for column in range(vectors)]
     output = k.pointer("y") + channel * (1 if variant.rounds else 4)
     with k.loop(0, rows) as row:
         pixel = k.load(I64, places + row * PLACE)
         with k.when(pixel >= 0):
+            if variant.prefetches:
+                prefetch("y", 1 if variant.rounds else 4, pixel)
+            if variant.residual_itemsize:
+                prefetch("residual", variant.residual_itemsize, pixel)
             results = [result(row, pixel, column) for column in range(vectors)]
             destination = output + pixel * k.integer("y_pitch")
             if variant.rounds:
@@ -124,7 +142,7 @@ class Finisher:
         bounded = layer.mode == "static" and residual_itemsize != 4 and bool((largest < 2**30).all())
         in_steps = rounding is not None and not (rescales or rounding.zero_point or epilogue.activation)
         dynamic = layer.mode == "dynamic"
-        self._variant = Variant(
+        self.variant = Variant(
             epilogue.activation,
             residual_itemsize,
             dynamic,
@@ -138,7 +156,7 @@ class Finisher:
         resources, lanes = self._resources, self._resources.target.lanes
         whole, rest = divmod(group_channels, BLOCK * lanes)
         arguments = {**self.arguments, "last_lanes": rest % lanes}
-        if self._variant.dynamic:
+        if self.variant.dynamic:
             arguments["weight_sums"] = resources.constant(weight_sums.to(torch.int32))
         widths = [(BLOCK, False)] * (whole > 0) + [(ceil_div(rest, lanes), rest % lanes > 0)] * (rest > 0)
-        return [resources.routine(finish, self._variant, *width).partial(arguments) for width in widths]
+        return [resources.routine(finish, self.variant, *width).partial(arguments) for width in widths]

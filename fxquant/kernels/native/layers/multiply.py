@@ -45,10 +45,14 @@ def pack_panels(matrix: torch.Tensor, resources: Resources, depth: int) -> torch
     return packed.view(matrix.dtype)
 
 
+def prefetch_count(k: Builder, product: Product, rows: Value, steps: Value) -> Value:
+    """How often `multiply` prefetches in the course of so many rows."""
+    return rows * steps // (_UNROLL * tile_rows(k.target, product)[-1])
+
+
 def prefetch_step(k: Builder, product: Product, size: Value, rows: Value, steps: Value) -> Value:
-    """The step with which one call of `multiply` fetches `size` bytes, evenly, or as many as it can."""
-    fetches = k.maximum(rows * steps // (_UNROLL * tile_rows(k.target, product)[-1]), 1)
-    return k.minimum(size // fetches + 1, LINE)
+    """The step with which `multiply` fetches `size` bytes in the course of `rows`, evenly, or as many as it can."""
+    return k.minimum(size // k.maximum(prefetch_count(k, product, rows, steps), 1) + 1, LINE)
 
 
 class _Tile:

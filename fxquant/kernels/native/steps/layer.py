@@ -75,7 +75,7 @@ class LayerKernel(BaseLayerKernel):
         finisher = Finisher(
             self.step, self.resources, 255 * channel_sums(weights, absolute=True), self._pixels
         )
-        algorithms = [self._choose(filter, batch, self._merged_size(output)) for filter in filters]
+        algorithms = [self._choose(filter, finisher, batch, self._merged_size(output)) for filter in filters]
         self._finishers = [finisher.routines(a.group_channels, a.weight_sums) for a in algorithms]
         self._algorithms = algorithms
         self.name = self._algorithms[0].name + (", dynamic" if self._dynamic else "")
@@ -83,7 +83,7 @@ class LayerKernel(BaseLayerKernel):
     def _merged_size(self, output: Triple) -> Triple:
         return (*output[:2], ceil_div(output[2], self._pixels))
 
-    def _choose(self, filter: Filter, batch: int, output: Triple) -> Algorithm:
+    def _choose(self, filter: Filter, finisher: Finisher, batch: int, output: Triple) -> Algorithm:
         windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
         if self.rank < 3 and Depthwise.takes(filter):
             return Depthwise(filter, self.resources, self._zero_point, windows)
@@ -91,7 +91,7 @@ class LayerKernel(BaseLayerKernel):
             return Winograd(filter, self.resources, self._zero_point, forms)
         if self.rank < 3 and Boxed.takes(filter, windows, self.resources.target):
             return Boxed(filter, self.resources, self._zero_point)
-        return Direct(filter, self.resources, self._zero_point)
+        return Direct(filter, self.resources, self._zero_point, finisher.variant.prefetches)
 
     def plan(self, plan: Plan) -> None:
         step, axis = self.step, self.axis

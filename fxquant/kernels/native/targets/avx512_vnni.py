@@ -13,6 +13,7 @@ class Avx512Vnni(X86):
     features = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "bmi2")
     tuning = ("fast-dpwssd",)
     lanes = 16
+    l2_bytes = 1 << 20
     tile_rows = (8, 8, 8, 6)
     byte_products = True
     masks_stores = True

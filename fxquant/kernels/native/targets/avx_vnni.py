@@ -11,6 +11,7 @@ class AvxVnni(X86):
     features = ("avx2", "fma", "bmi2", "avxvnni")
     tuning = ("fast-dpwssd",)
     lanes = 8
+    l2_bytes = 1 << 20
     tile_rows = (8, 6)
     byte_products = True
 

@@ -23,6 +23,8 @@ class Target:
 
     lanes = 4
     """32-bit elements in a vector register."""
+    l2_bytes = 512 << 10
+    """The second-level cache that such a core usually has."""
     vector_constraint = ""
     """The letter for a vector register in inline assembly."""
     tile_rows: tuple[int, ...] = (6, 4)
