@@ -33,14 +33,19 @@ def infer(program: Program, constants: Constants, input_shapes: Sequence[Sequenc
     """The shape of every value. Raises `InputError` if a step cannot take what it is given."""
     shapes = {name: tuple(shape) for name, shape in zip(program.inputs, input_shapes, strict=True)}
     for step in program.steps:
-        shape = shapes[step.output] = RULES[type(step)](step, shapes)
-        # A step has no way to see a constant, so lengths that only constants fix are checked here.
-        quant = program.formats.get(step.output)
-        if quant is not None and quant.gain is not None:
-            _check_channels(step, shape, quant.axis, constants[quant.gain].shape[0])
-        if isinstance(step, steps.Affine):
-            _check_channels(step, shape, 1, constants[step.scale].shape[0])
+        shapes[step.output] = output_shape(step, program, constants, shapes)
     return shapes
+
+
+def output_shape(step: Step, program: Program, constants: Constants, shapes: Shapes) -> Shape:
+    shape = RULES[type(step)](step, shapes)
+    # A step has no way to see a constant, so lengths that only constants fix are checked here.
+    quant = program.formats.get(step.output)
+    if quant is not None and quant.gain is not None:
+        _check_channels(step, shape, quant.axis, constants[quant.gain].shape[0])
+    if isinstance(step, steps.Affine):
+        _check_channels(step, shape, 1, constants[step.scale].shape[0])
+    return shape
 
 
 def broadcast(step: Step, first: Shape, second: Shape) -> Shape:

@@ -48,7 +48,7 @@ class _Side(NativeSegment):
         def borrow(resources, tensor):
             return original(resources, guarded(tensor.nbytes, self.at_end).copy_(extent(tensor.contiguous())))
 
-        def allocate(_, size, now, last_use):
+        def allocate(_, size, now, last_use, on_grid):
             self.buffers.append(guarded(size + SLACK, self.at_end))
             return Buffer(Address(ABSOLUTE, self.buffers[-1].data_ptr()), size, last_use)
 

@@ -1,6 +1,7 @@
 """Whole programs on real threads and reused scratch, and the lifetime of their code."""
 
 import gc
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import torch
 
 from fxquant.kernels.native import NativeSegment, pages, supports
 from fxquant.kernels.native.codegen import jit
+from fxquant.kernels.native.memory import LINE, Arena
 from fxquant.kernels.portable import PortableSegment
 from fxquant.kernels.program import Program, Quant
 from fxquant.kernels.steps import Activation, Cat, Conv, Convert, Linear, Weight
@@ -107,3 +109,16 @@ def test_sums_that_could_overflow_are_declined(weight, supported):
 def test_a_failed_allocation_is_a_python_error():
     with pytest.raises(MemoryError):
         pages.allocate(1 << 62)
+
+
+def test_live_buffers_never_overlap():
+    rng, arena, buffers = random.Random(0), Arena(), []
+    for now in range(500):
+        size, on_grid = LINE * rng.randint(1, 40), rng.random() < 0.5
+        new = arena.allocate(size, now, now + rng.randint(0, 6), on_grid)
+        start = new.address.offset
+        assert not on_grid or start % size == 0
+        for other in buffers:
+            apart = start + size <= other.address.offset or other.address.offset + other.size <= start
+            assert apart or other.last_use < now
+        buffers.append(new)

@@ -7,9 +7,11 @@ from fxquant.kernels.dataflow import reads
 from fxquant.kernels.native.codegen.jit import Words
 from fxquant.kernels.native.kernel import Resources, StepKernel
 from fxquant.kernels.program import Program
+from fxquant.kernels.shapes import output_shape
+from fxquant.kernels.sizes import Shape
 from fxquant.kernels.steps import Cat
 
-_TAILS_KEPT = 4096
+_TAILS_KEPT, _SHAPES_KEPT = 4096, 8192
 
 
 class Launch(NamedTuple):
@@ -42,7 +44,9 @@ class Flow:
 
     def __init__(self, kernels: Sequence[StepKernel[Any]], resources: Resources) -> None:
         program = resources.program
-        self.kernels = kernels
+        self.kernels, self._resources = kernels, resources
+        self._reads = [reads(step) for step in program.steps]
+        self._shapes: dict[Hashable, Shape] = {}
         self.last_use = {step.output: index for index, step in enumerate(program.steps)}
         self.last_use |= {name: index for index, step in enumerate(program.steps) for name in step.inputs}
         self.last_use |= dict.fromkeys(program.outputs, len(program.steps))
@@ -65,6 +69,19 @@ class Flow:
         self.cuts = _cuts(program) - set(self.joined_by)
         self.tails: dict[Hashable, Tail] = {}
         """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
+
+    def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
+        """Like `shapes.infer`, but remembers each step's answers."""
+        program, constants = self._resources.program, self._resources.constants
+        if len(self._shapes) > _SHAPES_KEPT:
+            self._shapes.clear()
+        known = dict(zip(program.inputs, map(tuple, input_shapes), strict=True))
+        for step, read in zip(program.steps, self._reads, strict=True):
+            key = step.output, *map(known.get, read)
+            if (shape := self._shapes.get(key)) is None:
+                shape = self._shapes[key] = output_shape(step, program, constants, known)
+            known[step.output] = shape
+        return known
 
     def add_tails(self, tails: dict[Hashable, Tail]) -> None:
         if len(self.tails) > _TAILS_KEPT:

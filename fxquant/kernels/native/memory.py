@@ -123,13 +123,15 @@ class Arena:
         self._size = 0
         self._live: list[Buffer] = []
 
-    def allocate(self, size: int, now: int, last_use: int) -> Buffer:
+    def allocate(self, size: int, now: int, last_use: int, on_grid: bool = False) -> Buffer:
+        """`on_grid` keeps to multiples of `size`, so that the place hardly depends on other buffers' sizes."""
         self._live = [buffer for buffer in self._live if buffer.last_use >= now]
         size, offset, position = round_up(size, LINE), 0, 0
         for buffer in self._live:
             if buffer.address.offset - offset >= size:
                 break
-            offset, position = buffer.address.offset + buffer.size, position + 1
+            offset = round_up(buffer.address.offset + buffer.size, size if on_grid else 1)
+            position += 1
         self._live.insert(position, Buffer(Address(ARENA, offset), size, last_use))
         self._size = max(self._size, offset + size + SLACK)
         return self._live[position]

@@ -99,8 +99,8 @@ class Plan:
     def _itemsize(self, name: str) -> int:
         return 1 if name in self.formats else 4
 
-    def _allocate(self, shape: Shape, axis: int, itemsize: int, last_use: int) -> View:
-        buffer = self.arena.allocate(byte_count(shape, itemsize), self._now, last_use)
+    def _allocate(self, shape: Shape, axis: int, itemsize: int, last_use: int, on_grid: bool = False) -> View:
+        buffer = self.arena.allocate(byte_count(shape, itemsize), self._now, last_use, on_grid)
         return dense_view(buffer, shape, axis, itemsize)
 
     # Reading.
@@ -153,7 +153,8 @@ class Plan:
         shape, view = self.shapes[name], self._results.get(name)
         if view is None or view.itemsize == 1 or not (shape and view.is_dense(axis)):
             view = None if dense else self._place_in_cat(name, axis)
-        return self.alias(name, view or self._allocate(shape, axis, self._itemsize(name), self._now))
+        is_cut = name in self._flow.cuts
+        return self.alias(name, view or self._allocate(shape, axis, self._itemsize(name), self._now, is_cut))
 
     def padded_output(self, name: str, axis: int, multiple: int) -> View:
         """Like a dense `output`, but with room for the last axis to be a `multiple` long."""

@@ -19,7 +19,6 @@ from fxquant.kernels.native.plan import Plan
 from fxquant.kernels.native.targets import Target, current_target
 from fxquant.kernels.native.threads import Runner, state_layout
 from fxquant.kernels.program import Constants, Program
-from fxquant.kernels.shapes import infer
 
 _PLANS_KEPT = 384
 _SCRATCH_KEPT = 256 << 20
@@ -156,8 +155,7 @@ class NativeSegment:
             return self._schedules[key]
 
     def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> Plan:
-        program = self._resources.program
-        shapes = infer(program, self._resources.constants, [tensor.shape for tensor in inputs])
+        shapes = self._flow.shapes([tensor.shape for tensor in inputs])
         if any(0 in shape for shape in shapes.values()):
             raise UnsupportedCall
         if any(inputs[index].dtype not in allowed for index, allowed in self._dtypes):

@@ -1,4 +1,4 @@
-"""LLVM's own code takes 70 MB once it has run, more than many a model. It is not needed between compiles."""
+"""LLVM's code and tables take 70 MB once it has run, more than many a model. It is not needed between compiles."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 _LLVM_CODE = re.compile(
-    r"^([0-9a-f]+)-([0-9a-f]+) r-xp .*libllvmlite\.so\n(?:[A-Z].*\n)*?Anonymous: +(\d+)", re.MULTILINE
+    r"^([0-9a-f]+)-([0-9a-f]+) r-[-x]p .*libllvmlite\.so\n(?:[A-Z].*\n)*?Anonymous: +(\d+)", re.MULTILINE
 )
 
 
