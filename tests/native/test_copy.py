@@ -26,6 +26,13 @@ def test_any_layout(check, gained):
         check(round_trip(quant), {"gain": torch.rand(x.shape[axis]) + 0.5}, [x])
 
 
+@pytest.mark.parametrize("planes", [2, 3, 4])
+def test_pixels_become_planes(check, planes):
+    torch.manual_seed(0)
+    images = [torch.randn(2, *size, planes).permute(0, 3, 1, 2) for size in ((1, 2), (8, 8), (91, 101))]
+    check(round_trip(Quant(0.01, 100)), {}, *([image] for image in images))
+
+
 def test_nan_is_left_to_the_portable_backend(target):
     segment = segment_for(round_trip(Quant(0.1, 3)), {}, target)
     for position in (0, 70, 20000):

@@ -100,6 +100,20 @@ def interleave(k: Builder, conversion: Conversion, planes: int) -> None:
             )
 
 
+def deinterleave(k: Builder, conversion: Conversion, planes: int) -> None:
+    """From pixels to a few planes, as an image is on its way out."""
+    (source, destination), pixels = conversion.operands(k), conversion.element.x(planes * k.lanes)
+    with _blocks(k) as (x, y, _, _, columns):
+        for column, valid in k.vectors(columns):
+            start = x + column * (planes * source.itemsize)
+            stored = k.load_first(pixels, start, None if valid is None else valid * planes)
+            for plane in range(planes):
+                converted = conversion.apply(k, [stored.shuffle(range(plane, pixels.lanes, planes))])
+                k.store_first(
+                    converted, y + plane * k.integer("y_pitch") + column * destination.itemsize, valid
+                )
+
+
 def transpose(k: Builder, conversion: Conversion) -> None:
     """For a source whose rows are contiguous, in square tiles."""
     (source, destination), side = conversion.operands(k), min(k.lanes, 8)
@@ -198,6 +212,8 @@ def plan_copy(plan: "Plan", source: View, destination: View, names: tuple[str, s
         )
     elif columns.size <= 4 and rows.destination == columns.size * destination.itemsize and pinned is None:
         routine = plan.resources.routine(interleave, conversion, columns.size)
+    elif rows.size <= 4 and columns.source == rows.size * source.itemsize and pinned is None:
+        routine = plan.resources.routine(deinterleave, conversion, rows.size)
     else:
         routine = plan.resources.routine(transpose, conversion)
         block_columns = min(columns.size, max(64, _TASK_ELEMENTS // rows.size // 64 * 64))
