@@ -39,8 +39,9 @@ _KEPT_TRANSFORMED = 300 << 10
 _SMALL_BAND, _LARGE_BAND = 96 << 10, 1 << 20
 _ROWS_FINISHED = 64
 
-# What a transform costs for one position of one vector, in dot products.
-_INPUT_COST, _RESULT_COST, _WEIGHT_COST = 7, 7, 4
+# What one position of one vector costs, in dot products: to transform inputs, results and weights, and to read
+# transformed weights from memory. Measured on Ice Lake for targets with `byte_products`, and on Zen 3.
+_TRANSFORM_COSTS = {True: (17, 11, 11, 24), False: (7, 7, 4, 4)}
 # And what one input of a direct product costs: for each vector of outputs, and to stage it.
 _DIRECT_COST = {"bytes": (0.25, 0.08), "small": (0.38, 0.5), "words": (0.5, 0.15)}
 
@@ -117,6 +118,7 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
         return None
     vectors, steps = ceil_div(outputs, target.lanes), ceil_div(inputs, 2)
     per_vector, to_stage = _DIRECT_COST[product_for(filter, 0, target)]
+    input_cost, result_cost, weight_cost, read_cost = _TRANSFORM_COSTS[target.byte_products]
     direct = batch * math.prod(windows) * inputs * math.prod(kernel) * (per_vector * vectors + to_stage)
     best, least = None, 0.95 * direct
     reach = 128 * int(channel_sums(filter.weights, absolute=True).max())
@@ -128,10 +130,9 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
         ):
             continue
         tiles = batch * math.prod(_tile_counts((high, wide), windows, filter.dilation))
-        per_tile = steps * vectors + _INPUT_COST * ceil_div(steps, target.lanes) + _RESULT_COST * vectors
-        cost: float = tiles * per_tile
-        if not _keeps_transformed(filter, (high, wide)):
-            cost += _WEIGHT_COST * steps * vectors * max(tiles / 48, 1)
+        per_tile = steps * vectors + input_cost * ceil_div(steps, target.lanes) + result_cost * vectors
+        keeps = _keeps_transformed(filter, (high, wide))
+        cost = tiles * per_tile + steps * vectors * (read_cost if keeps else weight_cost * max(tiles / 48, 1))
         if cost * high.size * wide.size < least:
             best, least = (high, wide), cost * high.size * wide.size
     return best
