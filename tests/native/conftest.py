@@ -9,8 +9,8 @@ from fxquant.kernels.native.targets import TARGETS, runnable_targets
 from fxquant.kernels.native.targets.avx2 import Avx2
 from fxquant.kernels.native.targets.x86 import X86
 from fxquant.kernels.portable import PortableSegment
-from tests.native.guarded import GuardedSegment
-from tests.native.qemu import QEMU, CrossNeonDot, QemuSegment
+from tests.native.guarded import GuardedSegment, GuardedSide
+from tests.native.qemu import QEMU, CrossNeonDot, QemuSide
 
 
 class VnniOnAvx2:
@@ -47,8 +47,9 @@ FOREIGN_TARGETS = [CrossNeonDot()] if QEMU and sys.platform == "linux" else []
 
 
 def segment_for(program, constants, target):
-    kind = QemuSegment if target.triple else NativeSegment if sys.platform == "win32" else GuardedSegment
-    return kind(program, constants, target)
+    if sys.platform == "win32":
+        return NativeSegment(program, constants, target)
+    return GuardedSegment(program, constants, target, QemuSide if target.triple else GuardedSide)
 
 
 @pytest.fixture(params=ALL_TARGETS + FOREIGN_TARGETS, ids=lambda target: target.name)

@@ -33,7 +33,7 @@ def extent(tensor):
     return tensor.as_strided((length,), (1,)).view(torch.uint8)
 
 
-class _Side(NativeSegment):
+class GuardedSide(NativeSegment):
     """Runs each launch alone, on scratch of just the size that it asked for."""
 
     def __init__(self, program, constants, target, at_end):
@@ -41,15 +41,18 @@ class _Side(NativeSegment):
         with self._placing():
             super().__init__(program, constants, target)
 
+    def _guarded(self, size):
+        return guarded(size, self.at_end)
+
     def _placing(self):
         def take(_, size):
-            return guarded(round_up(size, 4), self.at_end).zero_()
+            return self._guarded(round_up(size, 4)).zero_()
 
         def borrow(resources, tensor):
-            return original(resources, guarded(tensor.nbytes, self.at_end).copy_(extent(tensor.contiguous())))
+            return original(resources, self._guarded(tensor.nbytes).copy_(extent(tensor.contiguous())))
 
         def allocate(_, size, now, last_use, on_grid):
-            self.buffers.append(guarded(size + SLACK, self.at_end))
+            self.buffers.append(self._guarded(size + SLACK))
             return Buffer(Address(ABSOLUTE, self.buffers[-1].data_ptr()), size, last_use)
 
         original, stack = Resources.borrow, contextlib.ExitStack()
@@ -69,7 +72,17 @@ class _Side(NativeSegment):
         return self.plan
 
     def _run(self, schedule, tensors, seconds):
-        copies = [guarded(len(extent(tensor)), self.at_end).copy_(extent(tensor)) for tensor in tensors]
+        copies = [self._guarded(len(extent(tensor))).copy_(extent(tensor)) for tensor in tensors]
+        finished = self._execute(copies)
+        assert all((buffer[-SLACK:] == CANARY).all() for buffer in self.buffers), "a kernel wrote into slack"
+        for position, (tensor, copy) in enumerate(zip(tensors, copies, strict=True)):
+            if position < len(tensors) - len(schedule.results):
+                assert torch.equal(extent(tensor), copy), "a kernel wrote to an input"
+            else:
+                extent(tensor).copy_(copy)
+        return finished
+
+    def _execute(self, copies):
         roots = array("q", [0, 0, 0, *(copy.data_ptr() for copy in copies)])
         for launch in self.plan.launches:
             words, scratch = array("q", launch.words), guarded(LINE + launch.scratch + SLACK, self.at_end)
@@ -84,20 +97,14 @@ class _Side(NativeSegment):
                     *sorted(cut),
                     scratch.data_ptr() + LINE,
                 )
-        assert all((buffer[-SLACK:] == CANARY).all() for buffer in self.buffers), "a kernel wrote into slack"
-        for position, (tensor, copy) in enumerate(zip(tensors, copies, strict=True)):
-            if position < len(tensors) - len(schedule.results):
-                assert torch.equal(extent(tensor), copy), "a kernel wrote to an input"
-            else:
-                extent(tensor).copy_(copy)
         return not roots[1]
 
 
 class GuardedSegment:
     """Like `NativeSegment`. A stray access ends the process, and pytest shows the test that made it."""
 
-    def __init__(self, program, constants, target):
-        self.sides = [_Side(program, constants, target, at_end) for at_end in (False, True)]
+    def __init__(self, program, constants, target, side=GuardedSide):
+        self.sides = [side(program, constants, target, at_end) for at_end in (False, True)]
 
     def kernels(self):
         return self.sides[0].kernels()

@@ -1,10 +1,9 @@
 """Runs segments that were generated for AArch64 under qemu-user.
 
-The code, the plan and the data are laid out as one static executable, which runs the workers' loop once and
-writes its memory to standard output.
+The code, the plan and the data are laid out as one static executable. It puts guard pages around every piece,
+runs the launches, and writes its results to standard output.
 """
 
-import contextlib
 import ctypes
 import mmap
 import shutil
@@ -17,16 +16,15 @@ from unittest import mock
 
 import torch
 
-from fxquant.kernels.native import NativeSegment, pages
 from fxquant.kernels.native.codegen import jit
-from fxquant.kernels.native.kernel import Resources
-from fxquant.kernels.native.memory import LINE, round_up
+from fxquant.kernels.native.memory import LINE, SLACK, round_up
 from fxquant.kernels.native.targets.neon_dot import NeonDot
 from fxquant.kernels.native.threads import work
-from tests.native.guarded import extent
+from tests.native.guarded import CANARY, GuardedSide
 
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
-BASE, PAGE, HEADERS = 0x400000, 4096, 120
+BASE, PAGE, GUARD = 0x400000, 4096, 16384
+WRITE, EXIT, MPROTECT = 64, 93, 226
 
 
 class CrossNeonDot(NeonDot):
@@ -34,41 +32,51 @@ class CrossNeonDot(NeonDot):
     triple = "aarch64-unknown-linux-gnu"
 
 
-def executable_header(size, worker, call, results):
-    """The ELF headers, then code that calls `worker(0, 1, call)`, writes `results` and exits."""
+def _with_arguments(*numbers):
+    """Instructions that put 32-bit numbers in the first registers."""
+    return [word for register, number in enumerate(numbers) for word in _move(register, number)]
 
-    def move(register, number):
-        return [0xD2800000 | (number & 0xFFFF) << 5 | register, 0xF2A00000 | (number >> 16) << 5 | register]
 
-    call_x3, system_call = 0xD63F0060, 0xD4000001
-    code = [*move(0, 0), *move(1, 1), *move(2, call), *move(3, worker), call_x3]
-    code += [*move(0, 1), *move(1, results.start), *move(2, len(results)), *move(8, 64), system_call]
-    code += [*move(0, 0), *move(8, 93), system_call]
+def _move(register, number):
+    return [0xD2800000 | (number & 0xFFFF) << 5 | register, 0xF2A00000 | (number >> 16) << 5 | register]
+
+
+def call(function, *arguments):
+    return [*_with_arguments(*arguments), *_move(9, function), 0xD63F0120]
+
+
+def system_call(number, *arguments):
+    return [*_with_arguments(*arguments), *_move(8, number), 0xD4000001]
+
+
+def elf_header(size, entry):
     header = struct.pack(
-        "<16sHHIQQQIHHHHHH", b"\x7fELF\2\1\1", 2, 183, 1, BASE + HEADERS, 64, 0, 0, 64, 56, 1, 0, 0, 0
+        "<16sHHIQQQIHHHHHH", b"\x7fELF\2\1\1", 2, 183, 1, entry, 64, 0, 0, 64, 56, 1, 0, 0, 0
     )
-    return (
-        header + struct.pack("<IIQQQQQQ", 1, 7, 0, BASE, BASE, size, size, PAGE) + array("I", code).tobytes()
-    )
+    return header + struct.pack("<IIQQQQQQ", 1, 7, 0, BASE, BASE, size, size, PAGE)
 
 
-class QemuSegment(NativeSegment):
-    def __init__(self, program, constants, target):
-        self.image, self.used = torch.frombuffer(mmap.mmap(-1, 256 << 20), dtype=torch.uint8), PAGE
-        with self._placing():
-            super().__init__(program, constants, target)
+class QemuSide(GuardedSide):
+    def __init__(self, program, constants, target, at_end):
+        self.image, self.used = torch.frombuffer(mmap.mmap(-1, 1 << 30), dtype=torch.uint8), PAGE + GUARD
+        self.guards = [PAGE]
+        super().__init__(program, constants, target, at_end)
 
-    def _take(self, size, alignment=LINE):
-        start = round_up(self.used, alignment)
-        self.used = start + size
-        return self.image[start : self.used]
+    def _guarded(self, size):
+        room = round_up(size, PAGE)
+        start = self.used + (room - size if self.at_end else 0)
+        self.guards.append(self.used + room)
+        self.used += room + GUARD
+        return self.image[start : start + size].fill_(CANARY)
 
-    def _put(self, data, alignment=LINE):
+    def _address(self, piece):
+        return piece.data_ptr() - self.image.data_ptr() + BASE
+
+    def _put(self, data):
         """Adds bytes to the image, and gives their address in the guest."""
-        data = (
-            data if isinstance(data, torch.Tensor) else torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return self._address(
+            self._guarded(len(data)).copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         )
-        return self._take(len(data), alignment).copy_(data).data_ptr() - self.image.data_ptr() + BASE
 
     def _load(self, target, generator, options):
         """The JIT links the code as usual. It is position-independent, so its pages can then be moved."""
@@ -86,7 +94,7 @@ class QemuSegment(NativeSegment):
         )
         offset = routine.address % PAGE
         length = self._mapped(routine.address - offset, round_up(code, PAGE) + round_up(data, PAGE) + PAGE)
-        routine._words[0] = self._put(ctypes.string_at(routine.address - offset, length), PAGE) + offset
+        routine._words[0] = self._put(ctypes.string_at(routine.address - offset, length)) + offset
         return routine
 
     @staticmethod
@@ -101,40 +109,48 @@ class QemuSegment(NativeSegment):
         return min(end - start, most)
 
     def _placing(self):
-        def borrow(resources, tensor):
-            return original(resources, self._take(tensor.nbytes).copy_(extent(tensor.contiguous())))
-
-        original, stack = Resources.borrow, contextlib.ExitStack()
-        stack.enter_context(mock.patch.object(pages.Slabs, "take", lambda _, size: self._take(size).zero_()))
-        stack.enter_context(mock.patch.object(Resources, "borrow", borrow))
+        stack = super()._placing()
         stack.enter_context(mock.patch("fxquant.kernels.native.kernel.compile_routine", self._load))
         stack.enter_context(mock.patch("fxquant.kernels.native.segment.Runner"))
         return stack
 
-    def _plan(self, *arguments):
+    def _launch(self, launch, roots):
+        """At the start of its scratch a kernel is called directly; at the end, by the workers' loop."""
+        table = self._put(array("q", [16, launch.tasks, *launch.words]).tobytes())
+        counters = 2 * LINE if self.at_end else 0
+        state = self._address(self._guarded(counters + LINE + round_up(launch.scratch, 8) + SLACK).zero_())
+        if not self.at_end:
+            return call(launch.words[0], table + 24, roots, 0, launch.tasks, state + LINE)
         with self._placing():
-            self.worker = self._resources.routine(work)
-            return super()._plan(*arguments)
+            worker = self._resources.routine(work)
+        fields = self._put(array("q", [table, roots, state, 0, 1, 1, LINE, LINE]).tobytes())
+        return call(worker.address, 0, 1, fields)
 
-    def _run(self, schedule, tensors, seconds):
-        kept, table, arena = (
-            self.used,
-            self._put(schedule.table.tobytes() or b"\0"),
-            self._put(bytes(schedule.size)),
+    def _execute(self, copies):
+        roots = self._put(
+            array("q", [BASE - self.image.data_ptr(), 0, 0, *map(self._address, copies)]).tobytes()
         )
-        places = [self._put(extent(tensor)) for tensor in tensors]
-        roots = self._put(array("q", [BASE - self.image.data_ptr(), 0, arena, *places]).tobytes())
-        fields = table, roots, arena + schedule.state_offset, 0, len(schedule.steps), 1, *schedule.layout
-        call = self._put(array("q", fields).tobytes())
-        header = executable_header(self.used, self.worker.address, call, range(places[0], call))
+        code = [word for launch in self.plan.launches for word in self._launch(launch, roots)]
+        returned = [
+            self.image[roots + 8 - BASE :][:8],
+            *copies,
+            *(buffer[-SLACK:] for buffer in self.buffers),
+        ]
+        for piece in returned:
+            code += system_call(WRITE, 1, self._address(piece), len(piece))
+        protect = [word for guard in self.guards for word in system_call(MPROTECT, BASE + guard, GUARD, 0)]
+        entry = self._put(array("I", [*protect, *code, *system_call(EXIT, 0)]).tobytes())
+        header = elf_header(self.used, entry)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "segment")
             path.write_bytes(header + self.image[len(header) : self.used].numpy().tobytes())
             path.chmod(0o700)
             written = subprocess.run(
-                [QEMU, "-cpu", "neoverse-n1", path], capture_output=True, check=True
+                [QEMU, "-cpu", "neoverse-n1", path], capture_output=True, check=True, cwd=folder
             ).stdout
-        self.used, after = kept, torch.frombuffer(bytearray(written), dtype=torch.uint8)
-        for tensor, place in list(zip(tensors, places, strict=True))[-len(schedule.results) :]:
-            extent(tensor).copy_(after[place - places[0] :][: len(extent(tensor))])
-        return not after[roots + 8 - places[0]]
+        after = torch.frombuffer(bytearray(written), dtype=torch.uint8).split(
+            [len(piece) for piece in returned]
+        )
+        for piece, content in zip(returned, after, strict=True):
+            piece.copy_(content)
+        return not returned[0].any()

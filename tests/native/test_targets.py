@@ -4,19 +4,24 @@ import itertools
 import os
 import platform
 import re
+import subprocess
 
 import pytest
+import torch
 
 from fxquant.core.errors import ConfigError
 from fxquant.kernels.native import NativeSegment
 from fxquant.kernels.native.codegen.jit import assembly
 from fxquant.kernels.native.layers.multiply import multiply
+from fxquant.kernels.native.steps.convert import ConvertKernel
 from fxquant.kernels.native.targets import TARGETS, current_target, runnable_targets
+from fxquant.kernels.program import Program
+from fxquant.kernels.steps import Convert
 from tests.kernels import harness
 from tests.kernels import test_layer_properties as layers
 from tests.kernels import test_step_properties as steps
 from tests.kernels import test_transformer_properties as transformer
-from tests.native.conftest import segment_for
+from tests.native.conftest import FOREIGN_TARGETS, segment_for
 
 MAKERS = [
     *(steps.convert, steps.activate, steps.binary, steps.affine, steps.cat, steps.pad, steps.upsample),
@@ -44,6 +49,19 @@ def test_every_step_stays_in_bounds(target, monkeypatch):
     )
     for rng, case in cases(1):
         harness.check(rng, case)
+
+
+@pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("offset", [-4, 4])
+def test_the_emulated_guards_catch_a_stray_read(target, offset, monkeypatch):
+    def stray(kernel, plan):
+        x, y = plan.view("x"), plan.output("y", -1)
+        plan.copy(x.restrided(x.shape, x.strides, offset), y)
+
+    monkeypatch.setattr(ConvertKernel, "plan", stray)
+    program = Program(("x",), ("y",), (Convert(name="copy", inputs=("x",), output="y"),), {})
+    with pytest.raises(subprocess.CalledProcessError, match="SIGSEGV"):
+        segment_for(program, {}, target)([torch.zeros(16)])
 
 
 @on_x86
