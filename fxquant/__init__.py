@@ -1,70 +1,31 @@
 """Turn a float PyTorch model into a fast int8 one."""
 
-from fxquant import config, nn, observers
-from fxquant.accuracy.compensation import compensate_rounding
-from fxquant.accuracy.input_passes import equalise_channels, search_ranges, smooth_activations
-from fxquant.api.calibration import calibrate
-from fxquant.api.conversion import convert_fx, convert_to_reference_fx, lower_fx
-from fxquant.api.one_call import measure_layers, quantize
-from fxquant.api.preparation import fuse_fx, prepare_fx, prepare_qat_fx, rewrite_same_padding
-from fxquant.api.tuning import tune
-from fxquant.config import *  # noqa: F403
-from fxquant.core.errors import FxQuantError, FxQuantWarning
-from fxquant.debug.compare import compare
-from fxquant.debug.dump import dump_graph
-from fxquant.debug.profile import profile
-from fxquant.debug.report import report
-from fxquant.debug.summary import summary
-from fxquant.io.mapping_file import load_qconfig_mapping, save_qconfig_mapping
-from fxquant.io.observer_merge import merge_observer_states, sync_observers
-from fxquant.io.observer_state import (
-    get_observer_state_dict,
-    load_observer_state,
-    load_observer_state_dict,
-    save_observer_state,
-)
-from fxquant.io.onnx import export_onnx
-from fxquant.io.saved import load, save
-from fxquant.nn.qat import freeze_bn_stats, update_bn_stats
-from fxquant.observers import *  # noqa: F403
+import importlib as _importlib
+import importlib.util as _util
+import typing as _typing
 
-__all__ = [
-    "FxQuantError",
-    "FxQuantWarning",
-    "calibrate",
-    "compare",
-    "compensate_rounding",
-    "convert_fx",
-    "convert_to_reference_fx",
-    "dump_graph",
-    "equalise_channels",
-    "export_onnx",
-    "freeze_bn_stats",
-    "fuse_fx",
-    "get_observer_state_dict",
-    "load",
-    "load_observer_state",
-    "load_observer_state_dict",
-    "load_qconfig_mapping",
-    "lower_fx",
-    "measure_layers",
-    "merge_observer_states",
-    "nn",
-    "prepare_fx",
-    "prepare_qat_fx",
-    "profile",
-    "quantize",
-    "report",
-    "rewrite_same_padding",
-    "save",
-    "save_observer_state",
-    "save_qconfig_mapping",
-    "search_ranges",
-    "smooth_activations",
-    "summary",
-    "sync_observers",
-    "tune",
-    "update_bn_stats",
-]
-__all__ += config.__all__
-__all__ += observers.__all__
+import torch as _torch
+
+# Exported and traced models need the op `fxquant::run` before any name is asked for.
+import fxquant.kernels.library as _library  # noqa: F401
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from fxquant.quantize_fx import *  # noqa: F403
+else:
+    # The rest loads at the first use of a name, and all at once, since modules register ops and watchers.
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
+            if name != "nn" and _util.find_spec(f"fxquant.{name}") is not None:
+                return _importlib.import_module(f"fxquant.{name}")
+            # The modules' constants must not take on the caller's default device or mode.
+            with _torch.device("cpu"), _torch.inference_mode(False):
+                api = _importlib.import_module("fxquant.quantize_fx")
+            if name == "__all__" or name in api.__all__:
+                return globals().setdefault(name, getattr(api, name))
+        raise AttributeError(f"module 'fxquant' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))})

@@ -2,13 +2,13 @@
 
 import argparse
 import difflib
-import importlib.metadata
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fxquant import __version__
 from fxquant.config.qconfig import MODES
 from fxquant.debug.dump import SUFFIXES
 from fxquant.debug.tables import printable
@@ -44,11 +44,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"fxquant: error: {printable(message)}. See '{self.prog} --help'.\n")
 
 
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
     parser = _Parser(prog="fxquant", description="Turn a float PyTorch model into a fast int8 one.")
-    parser.add_argument("--version", action="version", version=f"fxquant {_version()}")
+    parser.add_argument("--version", action="version", version=f"fxquant {__version__}")
     commands: Any = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    parsers = {"quantize": _quantize(commands), "inspect": _inspect(commands), "bench": _bench(commands)}
+    return parser, {"quantize": _quantize(commands), "inspect": _inspect(commands), "bench": _bench(commands)}
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser, parsers = build_parsers()
     given = list(sys.argv[1:] if arguments is None else arguments)
     options, unknown = parser.parse_known_args(given or ["--help"])
     if unknown:
@@ -56,13 +61,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         near = difflib.get_close_matches(unknown[0], re.findall(r"--[a-z-]+", command.format_help()), 1)
         command.error(f"unknown argument {unknown[0]}" + (f" (did you mean {near[0]}?)" if near else ""))
     return options
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("fxquant")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _command(commands: Any, name: str, purpose: str, model: str) -> argparse.ArgumentParser:
