@@ -1,7 +1,18 @@
-"""FXQUANT_RANDOM_NETWORKS=<count> runs more networks than the quick default."""
+"""Float, prepared, reference, portable, native and reloaded models agree on random networks.
 
-import os
+For a long run: python -m tests.test_random_networks --minutes 30 --seed 1000
+"""
+
+import argparse
+import faulthandler
+import itertools
 import pickle
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +20,8 @@ import torch
 import fxquant
 from tests.support.checks import sqnr
 from tests.support.random_nets import RandomNet
+
+QUICK_SEEDS = 25
 
 
 def run(model, x):
@@ -18,23 +31,79 @@ def run(model, x):
         return [*model(x), x]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FXQUANT_RANDOM_NETWORKS", "25"))))
-def test_every_stage_agrees(seed):
+def check_network(seed, folder):
     model = RandomNet(seed)
-    example, other = model.sample(batch=4), model.sample()
-    prepared = fxquant.prepare_fx(model, None, (example,))
+    dice, example, other = model.dice, model.sample(batch=4), model.sample()
+    mode = dice.choice(["auto", "auto", "static", "static", "dynamic", "weight_only"])
+    frontend = dice.choice(["auto"] * 9 + ["export"])
+    mapping = fxquant.get_default_qconfig_mapping(mode=mode)
+    prepared = fxquant.prepare_fx(model, mapping, (example,), frontend=frontend)
+    with warnings.catch_warnings(action="ignore", category=fxquant.FxQuantWarning):
+        restored = fxquant.convert_fx(prepared)  # not calibrated, until it is given a state_dict
     for x in (example, other):
         torch.testing.assert_close(run(prepared, x), run(model, x), rtol=1e-4, atol=1e-4)
+
     reference = fxquant.convert_to_reference_fx(prepared)
     native, portable = (fxquant.lower_fx(reference, backend=name) for name in ("native", "portable"))
     assert fxquant.summary(native).int8_share == 1
-    reloaded = pickle.loads(pickle.dumps(native))
+    restored.load_state_dict(native.state_dict())
+    copies = [reloaded(native, folder), pickle.loads(pickle.dumps(native)), restored]
+    reloaded_reference = reloaded(reference, folder)
+
     for x in (example, other):
-        results = zip(
-            *(run(stage, x) for stage in (model, reference, portable, native, reloaded)), strict=True
+        in_float, in_reference, in_portable, in_native = (
+            run(m, x) for m in (model, reference, portable, native)
         )
-        for in_float, in_reference, in_portable, in_native, in_reloaded in results:
-            assert in_native.shape == in_float.shape
-            assert sqnr(in_float, in_reference) > 15
-            assert sqnr(in_reference, in_portable) > 30  # a tie may round the other way, and then spreads
-            assert torch.equal(in_native, in_portable) and torch.equal(in_native, in_reloaded)
+        for duplicate in copies:
+            torch.testing.assert_close(run(duplicate, x), in_native, rtol=0, atol=0)
+        torch.testing.assert_close(run(reloaded_reference, x), in_reference, rtol=0, atol=0)
+        assert [y.shape for y in in_native] == [y.shape for y in in_float]
+        assert_near(in_float, in_reference, 15)
+        assert_near(in_reference, in_portable, 30)  # a tie may round the other way, and then spreads
+        if model.sums_floats or mode == "weight_only":
+            assert_near(in_portable, in_native, 30)
+        else:
+            torch.testing.assert_close(in_native, in_portable, rtol=0, atol=0)
+
+
+def reloaded(model, folder):
+    fxquant.save(model, folder / "model.fxq")
+    return fxquant.load(folder / "model.fxq")
+
+
+def assert_near(expected, actual, least_db):
+    for want, got in zip(expected, actual, strict=True):
+        assert sqnr(want, got) > least_db, f"{sqnr(want, got):.1f} dB, not {least_db}"
+
+
+@pytest.mark.parametrize("seed", range(QUICK_SEEDS))
+def test_every_stage_agrees(seed, tmp_path):
+    check_network(seed, tmp_path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=0, help="how long to go on (default: one network)")
+    parser.add_argument("--seed", type=int, default=QUICK_SEEDS, help="that of the first network")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    faulthandler.enable()
+    end, faults = time.monotonic() + 60 * options.minutes, []
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in itertools.count(options.seed):
+            print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # shows which one crashed or hung
+            try:
+                check_network(seed, Path(folder))
+            except Exception:
+                faults.append(seed)
+                print(f"Seed {seed} failed:\n{traceback.format_exc()}", flush=True)
+            if time.monotonic() >= end:
+                break
+    print(
+        f"Seeds {options.seed} to {seed}: {seed - options.seed + 1} networks, {len(faults)} faults", *faults
+    )
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

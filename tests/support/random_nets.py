@@ -22,6 +22,7 @@ class RandomNet(nn.Module):
         self.width = dice.choice([2, 4, 6, 16, 18, 40][: 3 if self.rank == 3 else None])
         self.layers, self.weights = nn.ModuleList(), nn.ParameterList()
         self.convs, self.instructions = [], []
+        self.sums_floats = False  # if so, the order of the sum is the backend's own
         makers = [self._conv] * 4 + [self._activation, self._binary] * 2
         makers += [
             self._functional,
@@ -31,6 +32,7 @@ class RandomNet(nn.Module):
             self._pool,
             self._write,
             self._views,
+            *dice.sample([self._float_norm, self._attention, self._tokens, self._strided], 2),
         ]
         for count in range(1, dice.randint(3, 12)):
             make = self._conv if count == 1 else dice.choice(makers)
@@ -42,7 +44,10 @@ class RandomNet(nn.Module):
 
     def sample(self, batch=None):
         sizes = [self.dice.randint(5, 7 if self.rank == 3 else 14) for _ in range(self.rank)]
-        return torch.randn(batch or self.dice.randint(1, 3), self.width, *sizes)
+        if self.rank < 3 and self.dice.random() < 0.15:  # long enough for several tiles and tasks
+            sizes[self.dice.randrange(self.rank)] = self.dice.randint(30, 70)
+        x = torch.randn(batch or self.dice.randint(1, 3), self.width, *sizes)
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if self.dice.random() < 0.25 else x
 
     def forward(self, x):
         values = [x]
@@ -81,6 +86,48 @@ class RandomNet(nn.Module):
 
     def _norm(self):
         return self._call(norm(self.width, self._class("BatchNorm")))
+
+    def _float_norm(self):
+        self.sums_floats = True
+        return self._call(nn.GroupNorm(self.dice.choice([1, 2]), self.width))
+
+    def _tokens(self):
+        """A transformer's feed-forward block, with each position as a token."""
+        hidden = self.dice.choice([7, 32, 72])
+        layers = [nn.Linear(self.width, hidden), nn.GELU(), nn.Linear(hidden, self.width)]
+        if self.width > 4 and self.dice.random() < 0.5:  # over fewer values, a norm magnifies any error
+            self.sums_floats = True
+            layers.insert(0, self.dice.choice([nn.LayerNorm, nn.RMSNorm])(self.width))
+        block = self._call(nn.Sequential(*layers))
+        return lambda net, x, _: x + block(net, x.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(x.shape)
+
+    def _attention(self):
+        self.sums_floats = True
+        projections = [self._call(nn.Linear(self.width, self.width)) for _ in range(3)]
+        is_spelled_out, head = self.dice.random() < 0.5, self.width // 2
+
+        def attend(net, x, y):
+            tokens = [value.flatten(2).transpose(1, 2) for value in (x, y, y)]
+            q, k, v = (
+                project(net, each).unflatten(2, (2, head)).transpose(1, 2)
+                for project, each in zip(projections, tokens, strict=True)
+            )
+            if is_spelled_out:
+                mixed = (q @ k.transpose(-1, -2) * head**-0.5).softmax(-1) @ v
+            else:
+                mixed = F.scaled_dot_product_attention(q, k, v)
+            return x + mixed.transpose(2, 3).reshape(x.shape)
+
+        return attend
+
+    def _strided(self):
+        """A pool that shrinks the value, and a resize back."""
+        kind, stride = self.dice.choice(["MaxPool", "AvgPool"]), self.dice.choice([2, 3])
+        pool = self._call(
+            self._class(kind)(3, stride, self.dice.choice([0, 1]), ceil_mode=self.dice.random() < 0.5)
+        )
+        mode = self.dice.choice(["nearest", ["linear", "bilinear", "trilinear"][self.rank - 1]])
+        return lambda net, x, y: F.interpolate(pool(net, x), size=y.shape[2:], mode=mode)
 
     def _activation(self):
         inplace = self.dice.random() < 0.4
