@@ -121,6 +121,8 @@ class Routine(Binding):
 
     def __init__(self, target: "Target", generator: Generator, options: tuple[Hashable, ...]) -> None:
         code, arguments, word_count = object_code(target, generator, options)
+        # A process may lose this right at any time, and LLVM would then load code that faults.
+        llvm().check_jit_execution()
         # llvmlite's memory manager keeps code and constants together, within reach of short offsets.
         empty, machine = llvm().parse_assembly(""), target_machine(target)
         self._engine = llvm().create_mcjit_compiler(empty, machine, use_lmm=True)
