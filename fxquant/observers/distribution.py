@@ -56,7 +56,10 @@ class Distribution(Statistic):
         stride = min(max(size // _LEAST_SAMPLE, 1), _WIDEST_STRIDE)
         while math.gcd(stride, size) > 1:  # else whole channels or columns would be skipped
             stride += 1
-        sample = reading.values.as_strided((-(-size // stride),), (stride,)).clone().numpy(force=True)
+        if reading.values.is_cpu:
+            sample = reading.values.numpy().reshape(-1)[::stride].copy()
+        else:
+            sample = reading.values.flatten()[::stride].numpy(force=True)
         self._defer(len(sample), sample, stride, reading.reduced, max(-reading.low, reading.high))
 
     def _absorb(self, updates: list[tuple[Any, ...]]) -> None:

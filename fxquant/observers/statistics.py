@@ -1,6 +1,6 @@
 """Reducing a tensor to a few numbers per channel, and adding those up over many tensors.
 
-Only the reductions run in torch, on the tensor's device. The bookkeeping is in numpy, whose small
+Only the reductions run on the tensor's device. The bookkeeping is in numpy, whose small
 operations cost a fraction of torch's: calibration does them for every site and batch.
 """
 
@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from fxquant.core.errors import FxQuantError
+from fxquant.kernels.moments import channel_moments
 
 Arrays = Mapping[str, np.ndarray]
 
-_CACHED_VALUES = 2**20
 _QUEUED_VALUES = 2**16
 _QUEUED_UPDATES = 16
 
@@ -50,24 +50,11 @@ def read(x: torch.Tensor, channel_axis: int | None) -> Reading | None:
     if x.numel() == 0:
         return None
     blocks = _as_blocks(x.detach().float(), channel_axis)
-    outer, channels, inner = blocks.shape
-    # Four reductions of a piece that stays in the cache cost little more than one.
-    piece = max(_CACHED_VALUES // (channels * inner), 1) if blocks.is_cpu else outer
-    reduced = np.concatenate([*map(_reduce, blocks.split(piece))], 1) if piece < outer else _reduce(blocks)
+    (outer, _, inner), reduced = blocks.shape, channel_moments(blocks)
     _, high, _, norm = reduced.max((1, 2)).tolist()
     if not math.isfinite(norm):
         return _read_with_care(blocks)
     return Reading(blocks, reduced, outer * inner, float(reduced[0].min()), high)
-
-
-def _reduce(blocks: torch.Tensor) -> np.ndarray:
-    """The minimum, maximum, sum and norm, as (4, parts, channels). torch's `aminmax` is ten times slower."""
-    if blocks.shape[2] == 1:
-        matrix = blocks.squeeze(2)
-        reduced = (matrix.amin(0), matrix.amax(0), matrix.sum(0), (matrix * matrix).sum(0).sqrt())
-    else:
-        reduced = (blocks.amin(2), blocks.amax(2), blocks.sum(2), torch.linalg.vector_norm(blocks, dim=2))
-    return torch.stack(reduced).numpy(force=True).reshape(4, -1, blocks.shape[1])
 
 
 def _as_blocks(x: torch.Tensor, channel_axis: int | None) -> torch.Tensor:
