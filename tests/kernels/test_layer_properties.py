@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -40,6 +39,13 @@ def grouped_weight(rng, shape):
 
     real = (values.double() - spread(constants.get("z", torch.zeros(per_row)))) * spread(constants["s"])
     return Weight("w", "s", shape, "z" if "z" in constants else None, bits, size), constants, real
+
+
+def grouped_conv_weight(rng, shape, outputs, transposed_groups=None):
+    weight, constants, rows = grouped_weight(rng, (outputs, math.prod(shape) // outputs))
+    if weight.bits == 8:
+        constants["w"] = from_rows(constants["w"], shape, transposed_groups).contiguous()
+    return replace(weight, shape=shape), constants, from_rows(rows, shape, transposed_groups)
 
 
 def on_own_grid(x, axes, qmax, gain):
@@ -108,6 +114,8 @@ def conv_case(rng, mode):
     x = image(rng, rank, inputs, least=max(reach, 2 if min(padding)[0] < 0 else 1))
     shape = (outputs, inputs // groups, *kernel)
     weight, constants, real = integer_weight(rng, shape, outputs, lambda v: v.reshape(-1, *(1,) * (rank + 1)))
+    if mode == "float" and rng.random() < 0.6:
+        weight, constants, real = grouped_conv_weight(rng, shape, outputs)
 
     def conv(x):
         padded = F.pad(x, [amount for pair in padding[::-1] for amount in pair])
@@ -127,6 +135,8 @@ def transposed_case(rng, mode):
         return v.reshape(groups, -1).repeat_interleave(inputs // groups, 0).reshape(inputs, -1, *(1,) * rank)
 
     weight, constants, real = integer_weight(rng, (inputs, outputs // groups, *kernel), outputs, spread)
+    if mode == "float" and rng.random() < 0.6:
+        weight, constants, real = grouped_conv_weight(rng, weight.shape, outputs, groups)
 
     def conv(x):
         return getattr(F, f"conv_transpose{rank}d")(x, real, None, stride, padding, extra, groups, dilation)
@@ -152,25 +162,8 @@ def linear_case(rng, mode):
 
 
 @pytest.mark.parametrize("make", [conv_case, transposed_case, linear_case])
-@pytest.mark.parametrize(("mode", "count"), [("static", 25), ("dynamic", 6), ("float", 8)])
+@pytest.mark.parametrize(("mode", "count"), [("static", 25), ("dynamic", 6), ("float", 14)])
 def test_layers_match_exact_arithmetic(make, mode, count, seeds):
     for seed in seeds(count):
         rng = seeded(seed)
         check(rng, make(rng, mode))
-
-
-def test_a_transposed_conv_with_4_bit_weights():
-    rng, shape = seeded(0), (6, 2, 3)
-    weight, constants, rows = grouped_weight(rng, (4, 9))
-    assert weight.bits == 4
-    real, geometry = from_rows(rows, shape, 2), {"stride": (2,), "dilation": (1,), "padding": (0,)}
-    step = ConvTranspose(
-        **UNNAMED,
-        **geometry,
-        mode="float",
-        weight=replace(weight, shape=shape),
-        output_padding=(0,),
-        groups=2,
-    )
-    oracle = partial(F.conv_transpose1d, weight=real, stride=2, groups=2)
-    check(rng, Case(step, [torch.randn(2, 6, 5)], oracle, constants, channel_axis=-2, exact=False))

@@ -113,6 +113,11 @@ def centred_weights(layer: Layer, constants: Constants) -> torch.Tensor:
         rows = rows.to(torch.int16) - constants[layer.weight.zero_point].to(torch.int16)[:, None]
         if rows.min() >= -128 and rows.max() <= 127:
             rows = rows.to(torch.int8)
+    return with_taps(layer, rows)
+
+
+def with_taps(layer: Layer, rows: torch.Tensor) -> torch.Tensor:
+    """One row for each output channel, as (outputs, inputs per group, d, h, w)."""
     return rows.reshape(len(rows), -1, *triple(layer.weight.shape[2:], 1))
 
 

@@ -1,22 +1,24 @@
 """Weight-only convs, transposed convs and linears: float arithmetic on weights that stay small."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from fxquant.core.layouts import unpack_int4
+from fxquant.core.layouts import to_rows, unpack_int4
 from fxquant.kernels import coefficients, geometry
 from fxquant.kernels.native.codegen.jit import Routine, Words
 from fxquant.kernels.native.kernel import Resources, implements
 from fxquant.kernels.native.layers.algorithm import odd_lines, scratch_layout
 from fxquant.kernels.native.layers.problem import (
     AXES,
-    Filter,
-    centred_weights,
     filter_arguments,
     filters_of,
     triple,
+    with_taps,
 )
 from fxquant.kernels.native.memory import ceil_div, round_up
 from fxquant.kernels.native.plan import Plan
@@ -40,8 +42,7 @@ class FloatLayerKernel(BaseLayerKernel):
 
     @classmethod
     def supports(cls, step: Layer, program: Program, constants: Constants) -> bool:
-        is_plain = isinstance(step, Linear) or (step.weight.bits == 8 and step.weight.group_size is None)
-        return step.mode == "float" and is_plain and gains_follow_channels(step, program)
+        return step.mode == "float" and gains_follow_channels(step, program)
 
     def __init__(self, step: Layer, resources: Resources) -> None:
         super().__init__(step, resources)
@@ -55,36 +56,43 @@ class FloatLayerKernel(BaseLayerKernel):
         self._groups = 1 if self._depthwise else groups
         self._group_inputs = inputs // self._groups
 
-    def _pack(self) -> None:
+    def _packed_filters(self) -> Iterator[dict[str, Any]]:
         step, constants = self.step, self.resources.constants
-        weight, zeros = step.weight, torch.zeros(self._outputs, 1, dtype=torch.float32, device="cpu")
-        scales = zeros + 1 if weight.scale is None else constants[weight.scale].reshape(self._outputs, -1)
-        zero_points = torch.zeros_like(scales)
-        if isinstance(step, Linear):
-            values = constants[weight.values]
-            values = unpack_int4(values, weight.shape[1]) if weight.bits == 4 else values
-            filters = [Filter(values[:, :, None, None, None])]
-            zero_points = zero_points if weight.zero_point is None else constants[weight.zero_point]
+        weight, columns = step.weight, math.prod(step.weight.shape) // self._outputs
+        values = constants[weight.values].detach()
+        if weight.bits == 4:
+            rows = unpack_int4(values, columns)
         else:
-            filters = filters_of(step, centred_weights(step, constants))
-        self._bits = 4 if weight.bits == 4 else 8 * filters[0].weights.element_size()
-        for filter in filters:
-            parts = filter.weights.movedim(1, -1), scales, zero_points
-            values, *grid = (part.reshape(self._groups, self._outputs // self._groups, -1) for part in parts)
-            matrix = Matrix(values, grid[0], grid[1], weight.group_size or values.shape[2], self._bits)
+            rows = to_rows(values, step.groups if isinstance(step, ConvTranspose) else None)
+        ones = torch.ones(self._outputs, dtype=torch.float32, device="cpu")
+        self._bits = 4 if weight.bits == 4 else 8 * rows.element_size()
+        scales = ones if weight.scale is None else constants[weight.scale]
+        zero_points = torch.zeros_like(scales) if weight.zero_point is None else constants[weight.zero_point]
+        # Grid 0 has a scale of zero. It is that of the filler in a stride phase that no tap reaches.
+        scales, zero_points = (F.pad(self._by_group(part), (1, 0)) for part in (scales, zero_points))
+        numbers = 1 + torch.arange(columns, device="cpu")[None] // (weight.group_size or columns)
+        filters = (filters_of(step, with_taps(step, matrix)) for matrix in (rows, numbers))
+        for filter, numbered in zip(*filters, strict=True):
+            values, order = (part.weights.movedim(1, -1) for part in (filter, numbered))
+            matrix = Matrix(self._by_group(values), scales, zero_points, order.flatten(), self._bits)
             starts = {f"start_{axis}": start for axis, start in zip(AXES, filter.start, strict=True)}
-            self._filters.append(pack(matrix, self.resources) | filter_arguments(filter) | starts)
+            yield pack(matrix, self.resources) | filter_arguments(filter) | starts
 
-        epilogue = coefficients.epilogue(step, self.resources.program.formats, constants)
+    @functools.cached_property
+    def _coefficients(self) -> dict[str, Any]:
+        epilogue = coefficients.epilogue(self.step, self.resources.program.formats, self.resources.constants)
         fields = vars(epilogue) | ({} if epilogue.rounding is None else vars(epilogue.rounding))
-        self._coefficients: dict[str, Any] = {
+        return {
             name: self.resources.constant(x.flatten().expand(self._outputs)) if torch.is_tensor(x) else x
             for name, x in fields.items()
         }
 
+    def _by_group(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.reshape(self._groups, self._outputs // self._groups, -1)
+
     def plan(self, plan: Plan) -> None:
         if not self._filters:
-            self._pack()
+            self._filters = list(self._packed_filters())
         step, axis = self.step, self.axis
         x = as_rows(plan, step.inputs[0], axis)
         finish, y_shape = self._finisher(plan), plan.shapes[step.output]
