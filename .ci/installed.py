@@ -40,6 +40,12 @@ def check_main_job() -> None:
         int8 = fxquant.convert_fx(prepared, backend="native")
         assert fxquant.summary(int8).int8_share == 1
         assert fxquant.compare(model, int8, [x]).output_sqnr > 30
+    try:
+        fxquant.export_onnx(int8, (x,), "net.onnx")
+    except fxquant.FxQuantError as error:
+        assert "pip install onnx onnxscript" in str(error), error
+    else:
+        raise AssertionError("the environment has more than the required dependencies")
 
 
 def check_command_line() -> None:

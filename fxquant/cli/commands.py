@@ -12,7 +12,7 @@ from torch import nn
 from fxquant.api import one_call
 from fxquant.api.preparation import prepare_fx
 from fxquant.capture.batches import Arguments, calls_from
-from fxquant.cli.console import say
+from fxquant.cli.console import require, say
 from fxquant.cli.data import Samples, draw, one_batch
 from fxquant.cli.models import FloatModel, float_model
 from fxquant.cli.outputs import Writer, check_outputs, text_writer, write_all
@@ -26,6 +26,7 @@ from fxquant.debug.report import measured_page
 from fxquant.debug.summary import summary
 from fxquant.debug.tables import plain, printable, to_json
 from fxquant.io.mapping_file import load_qconfig_mapping
+from fxquant.io.onnx import export_onnx
 from fxquant.io.saved import load, save
 
 
@@ -51,6 +52,8 @@ def quantize(options: Namespace) -> Outcome:
         raise ConfigError("--report shows what the check measures. Leave out --no-check.")
     if options.data is None:
         raise ConfigError("Pass --data: samples to calibrate on, or one as the example for tracing.")
+    if options.onnx is not None:
+        require("onnxscript", "onnx onnxscript")  # now, and not after a long calibration
     source = float_model(options.model, options)
     mapping = _mapping(options)
     calibration, checking = _split(source, options)
@@ -62,8 +65,6 @@ def quantize(options: Namespace) -> Outcome:
     outcome = Outcome(data={"calibration_samples": len(calibration), "int8_share": share})
     outcome.files[options.output] = functools.partial(save, quantized)
     if options.onnx is not None:
-        from fxquant.io.onnx import export_onnx
-
         args, kwargs = _call(quantized, batches[0])
         outcome.files[options.onnx] = functools.partial(export_onnx, quantized, args, example_kwargs=kwargs)
     if not options.no_check:
