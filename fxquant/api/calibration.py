@@ -1,15 +1,15 @@
 """Feeding data to a prepared model."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxquant.api.checks import check_stage
-from fxquant.capture.batches import ToInputs, calls_from, iterate
+from fxquant.capture.batches import ToInputs, calls_from, count_of, iterate
 from fxquant.capture.structure import cloned
-from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.io.files import PathLike
 from fxquant.io.observer_state import checkpointed
 
@@ -31,11 +31,7 @@ def calibrate(
     from tqdm.auto import tqdm
 
     check_stage(prepared, "prepared", "calibrate")
-    total = (
-        len(batches)
-        if isinstance(batches, Sized) and not isinstance(batches, torch.Tensor | Mapping)
-        else None
-    )
+    total = count_of(batches)
     items: Iterable[Any] = tqdm(iterate(batches), "Calibrating", total, disable=not progress, unit="batch")
     if checkpoint is not None:
         items = checkpointed(prepared, items, checkpoint, checkpoint_every, resume)
@@ -45,7 +41,7 @@ def calibrate(
         for index, (args, kwargs) in enumerate(calls_from(prepared, items, to_inputs)):
             try:
                 prepared(*cloned(args), **cloned(kwargs))
-            except (FxQuantError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            except CALL_FAILURES as error:
                 raise InputError(
                     f"Calibration failed on batch {index}: {error} Batches must be like the example inputs; "
                     "pass to_inputs= to pick the model's arguments from each."

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from fxquant.core.errors import ConfigError, FxQuantWarning
-from fxquant.core.torch_private.graphs import BatchNormBase, DropoutBase
+from fxquant.core.torch_private.graphs import BatchNormBase, DropoutBase, has_forward_hooks
+from fxquant.graph.edits import module_of
+from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
 
 _MADE_BY = {"prepared": "prepare_fx", "reference": "convert_to_reference_fx", "lowered": "convert_fx"}
@@ -17,8 +19,11 @@ _MADE_BY = {"prepared": "prepare_fx", "reference": "convert_to_reference_fx", "l
 
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
-    """Tensors made in inference mode don't count their writes, and cannot be updated outside it."""
-    with torch.inference_mode(False), torch.no_grad():
+    """Tensors made in inference mode don't count their writes, and cannot be updated outside it.
+
+    Under autocast the example would make every layer look like one of half precision.
+    """
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         yield
 
 
@@ -45,6 +50,18 @@ def warn_if_training(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if module.training and isinstance(module, BatchNormBase | DropoutBase):
             message = f"{path} is in train mode. The result computes what the model does after model.eval()."
+            warnings.warn(message, FxQuantWarning, stacklevel=3)
+            return
+
+
+def warn_of_hooks(prepared: Model) -> None:
+    layers = {name_of(node): module_of(node) for node in prepared.graph.nodes if facts(node).kernel}
+    for name, module in {"the prepared model": prepared, **layers}.items():
+        if module is not None and has_forward_hooks(module):
+            message = (
+                f"A hook on {name} will not run with the converted model. If it changes values, register it "
+                "on the float model before preparing that."
+            )
             warnings.warn(message, FxQuantWarning, stacklevel=3)
             return
 

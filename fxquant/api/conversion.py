@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxquant.api.checks import check_stage, ordinary_tensors
+from fxquant.api.checks import check_stage, ordinary_tensors, warn_of_hooks
 from fxquant.config.options import convert_options
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import name_of
@@ -30,6 +30,7 @@ def convert_to_reference_fx(
     `qconfig_mapping` may set layers to None, which keeps them in float.
     """
     prepared = check_stage(graph_module, "prepared", "Conversion")
+    warn_of_hooks(prepared)
     options = convert_options(prepared, convert_custom_config, backend_config)
     keep_float = frozenset() if qconfig_mapping is None else layers_set_to_float(prepared, qconfig_mapping)
     with ordinary_tensors():

@@ -1,6 +1,5 @@
 """From a float model and data to an int8 model."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,7 @@ from fxquant.api.calibration import calibrate
 from fxquant.api.checks import check_module, check_stage, ordinary_tensors
 from fxquant.api.conversion import convert_fx
 from fxquant.api.preparation import prepare_fx
-from fxquant.capture.batches import ToInputs, as_arguments, guess_arguments, iterate
+from fxquant.capture.batches import Batches, ToInputs, as_arguments, guess_arguments
 from fxquant.config import get_default_qconfig_mapping
 from fxquant.core.errors import ConfigError
 from fxquant.kernels.executor import check_backend
@@ -44,10 +43,8 @@ def quantize(
             f"get_default_qconfig_mapping(mode={mode!r})."
         )
     check_backend(backend)  # so that a slip does not show only after a long calibration
-    items = iterate(batches)
-    first = next(items, None)
-    prepared = prepare_on(model, first, qconfig_mapping, to_inputs)
-    items = itertools.chain([first], items)
+    items = Batches(batches)
+    prepared = prepare_on(model, items.first, qconfig_mapping, to_inputs)
     if recipe == "accurate":
         refinement = measure_layers(prepared, items, to_inputs=to_inputs, progress=progress)
         with ordinary_tensors():

@@ -1,6 +1,7 @@
 """Turns the items of a data set into a model's arguments. Labels never reach the model."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -85,6 +86,28 @@ def calls_from(
             yield as_arguments(to_inputs(item))
         else:
             yield guess_arguments(model, item) if form is None else form.arguments(model, item)
+
+
+class Batches(Iterator[Any]):
+    """One pass over the batches, whose `first` is known beforehand. It is None if there are none."""
+
+    def __init__(self, batches: Any) -> None:
+        rest = iterate(batches)
+        head = list(itertools.islice(rest, 1))
+        self.first, self.count = next(iter(head), None), count_of(batches)
+        self._items = itertools.chain(head, rest)
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+
+def count_of(batches: Any) -> int | None:
+    if isinstance(batches, Batches):
+        return batches.count
+    try:
+        return 1 if isinstance(batches, torch.Tensor | Mapping) else len(batches)
+    except (TypeError, NotImplementedError):  # a DataLoader has a length only if its data set has
+        return None
 
 
 def iterate(batches: Any) -> Iterator[Any]:

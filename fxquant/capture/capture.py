@@ -18,11 +18,12 @@ from fxquant.capture.ranks import fold_rank_reads
 from fxquant.capture.refusals import refusal
 from fxquant.capture.size_one import allow_sizes_of_one
 from fxquant.capture.structure import cloned
+from fxquant.capture.symbolic import Effort
 from fxquant.capture.torch_transformers import zero_padded_positions
 from fxquant.capture.twin import copy_model, settle_weights, sibling
 from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.core.torch_private.modules import awaits_first_call
-from fxquant.graph.edits import PathChooser, module_of
+from fxquant.graph.edits import PathChooser, is_constant, module_of
 from fxquant.graph.example import run_example
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.model import Model
@@ -99,13 +100,14 @@ class _Search:
         self.oracle = Oracle(sibling(source), boundary) if boundary.has_example else None
         self.onlookers = self.oracle.hooks.onlookers(source) if self.oracle else []
         self.failures: list[Exception] = []
+        self.has_graph = False
 
     def run(self, frontend: str) -> Captured:
         # A hook that seems to look on may store a value that the model reads later.
         for keep_hooks in (False, True) if self.onlookers and self.copy else (False,):
             fallback = None
             for captured, is_doubtful in self._graphs(frontend, keep_hooks):
-                fallback = captured
+                fallback, self.has_graph = captured, True
                 if not is_doubtful:
                     break
             if fallback is not None:
@@ -127,22 +129,25 @@ class _Search:
         # or a recurrence.
         convs = sum(isinstance(module, nn.Conv2d | nn.Conv3d) for module in self.source.modules())
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.source.modules())
-        follows_sizes = frontend == "symbolic" or convs > _FEW_CONVS or is_recurrent
+        is_slow = frontend == "symbolic" or convs > _FEW_CONVS or is_recurrent
+        first = Effort.SIZES if is_slow else Effort.PLAIN
         if frontend != "export":
-            yield from self._traced(fresh_model, follows_sizes)
+            yield from self._traced(fresh_model, first)
         if frontend != "symbolic" and self.oracle:
             yield from self._exported(fresh_model)
-        if frontend == "auto" and not follows_sizes and self.oracle:
-            failures = list(self.failures)  # export's account is the better one
-            yield from self._traced(fresh_model, follows_sizes=True)
-            self.failures = failures
+        failures = list(self.failures)  # these give the better account
+        if frontend == "auto" and not is_slow and self.oracle:
+            yield from self._traced(fresh_model, Effort.SIZES)
+        if frontend != "export" and self.oracle and not self.has_graph:
+            yield from self._traced(fresh_model, Effort.TYPES)
+        self.failures = failures
 
     def _traced(
-        self, fresh_model: Callable[[], nn.Module], follows_sizes: bool
+        self, fresh_model: Callable[[], nn.Module], effort: Effort
     ) -> Iterator[tuple[Captured, bool]]:
         for variant in self.boundary.variants():
             try:
-                flat = self._trace(model := fresh_model(), variant, follows_sizes)
+                flat = self._trace(model := fresh_model(), variant, effort)
                 captured = self._checked(flat, model, variant, "symbolic")
             except Exception as error:  # the user's code runs on proxies, and can fail in any way
                 self.failures.append(error)
@@ -151,13 +156,13 @@ class _Search:
             if not flat.saw_proxies:
                 return
 
-    def _trace(self, model: nn.Module, boundary: Boundary, follows_sizes: bool) -> FlatGraph:
+    def _trace(self, model: nn.Module, boundary: Boundary, effort: Effort) -> FlatGraph:
         if self.oracle is not None:
-            return symbolic.trace(model, boundary, self.is_opaque, follows_sizes)
+            return symbolic.trace(model, boundary, self.is_opaque, effort)
         # With no example to run, only the trace itself shows which hooks merely look on.
         watch = HookWatch()
         with watch.watching(model):
-            flat = symbolic.trace(model, boundary, self.is_opaque, follows_sizes)
+            flat = symbolic.trace(model, boundary, self.is_opaque, effort)
         self.onlookers = watch.onlookers(model)
         return flat
 
@@ -192,7 +197,8 @@ class _Search:
             record(node, effect=True)
         if self.oracle is None:
             return Captured(model, None)
-        isolate_writes(model, self.oracle.check(model))
+        isolate_writes(model, self.oracle.check(model), will_train=not self.copy)
+        _refuse_branches_on_state(model)
         fold_rank_reads(model)
         model.recompile()
         return Captured(model, boundary.arguments)
@@ -218,6 +224,13 @@ class _Search:
 
 def _warn(message: str) -> None:
     warnings.warn(message, FxQuantWarning, stacklevel=6)
+
+
+def _refuse_branches_on_state(model: Model) -> None:
+    """The tracer took the model's own tensors for constants, before it could see which are written to."""
+    for kind in (bool, int, float):
+        if not all(map(is_constant, model.graph.find_nodes(op="call_function", target=kind))):
+            raise CaptureError("its code depends on a buffer that it also updates")
 
 
 def _hidden_layers(model: Model) -> list[str]:

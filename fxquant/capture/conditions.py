@@ -74,8 +74,10 @@ def check_inputs(
         )
 
 
-def require(holds: bool, where: str) -> None:
-    """Called by graphs: a condition on a size that is known only once part of the model has run."""
+def require(holds: Any, where: str) -> None:
+    """Called by graphs: a condition that is known only once part of the model has run."""
+    if isinstance(holds, torch.Tensor) and torch.compiler.is_exporting():
+        return  # the model's own assertion about values, which an exported graph cannot hold
     if not holds:
         raise InputError(
             f"For this input the model's code would take another path than it did, at {where}. {_REMEDY}"

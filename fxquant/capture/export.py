@@ -17,7 +17,7 @@ from fxquant.capture.conditions import Condition, check_inputs, first_failure
 from fxquant.capture.exported_graph import flat_graph
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
 from fxquant.capture.guards import GuardLog
-from fxquant.capture.size_branches import replaced_len
+from fxquant.capture.shadowing import shadowed_builtins
 from fxquant.capture.structure import leaves_of, parts_of
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private.exporting import (
@@ -131,7 +131,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
     log, outputs = GuardLog(), []
 
     def call(module: nn.Module, fakes: Sequence[Any]) -> list[Any]:
-        with log.watching(fakes), replaced_len(module, _length), _recurrences(module):
+        with log.watching(fakes), shadowed_builtins(module, {"len": _length}), _recurrences(module):
             outputs.append(boundary.call(module, fakes))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
@@ -154,6 +154,7 @@ def _recurrences(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 
 def _length(value: Any) -> Any:
+    """Python's `len` must give an int, which would fix the batch size."""
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 

@@ -19,7 +19,7 @@ from fxquant.capture.flat import FlatGraph
 from fxquant.capture.layers import is_layer
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private import exporting
-from fxquant.graph.edits import attribute, bypass
+from fxquant.graph.edits import attribute, bypass, named_paths
 
 _PREFIX = "model"
 _OPERATORS = {"div": "truediv", "rsub": "sub", "floor_divide": "floordiv", "remainder": "mod"}
@@ -39,7 +39,7 @@ def flat_graph(program: Any, model: nn.Module, output: Any, is_traced: Sequence[
     leaves = zip(returned_leaves(output), is_traced, strict=True)
     copier.graph.output([next(results) if traced else leaf for leaf, traced in leaves])
     copier.restore_layers()
-    used = {str(node.target) for node in copier.graph.nodes if node.op in ("get_attr", "call_module")}
+    used = set(named_paths(copier.graph))
     attributes = {path: value for path, value in copier.attributes.items() if path in used}
     return FlatGraph(copier.graph, attributes, copier.scopes, output, copier.spellings)
 

@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph
 
 from fxquant.capture.conditions import Condition, Term, evaluate
-from fxquant.capture.lines import current_line
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.exporting import SizeSolver, expression_of, original_symbols, overload_parts
+from fxquant.core.user_code import current_line
 
 # With elementwise operators: those whose shape formula for large sizes also holds for any size that they accept.
 _ONE_FORMULA = frozenset(

@@ -2,6 +2,7 @@
 
 Most writes become out-of-place ops. The rest (through a view, to an input, to a buffer) stay, and are
 fenced in: the tensors that share the written memory are marked as effects, and other nodes read copies.
+A write that changes nothing, such as a mask that each call applies to a weight again, is dropped.
 """
 
 import operator
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from fxquant.core.torch_private.exporting import overload_parts
 from fxquant.core.torch_private.graphs import shallow_module_copy
-from fxquant.graph.edits import PathChooser, module_of, set_attribute
+from fxquant.graph.edits import PathChooser, bypass, module_of, set_attribute, target_of
 from fxquant.graph.example import Behaviour
 from fxquant.graph.facts import facts, inherit, record, tensor_of
 
@@ -24,6 +25,7 @@ _PURE_TWINS = (
     *("relu", "leaky_relu", "hardtanh", "elu", "clamp", "clip", "clamp_min", "clamp_max", "sigmoid", "tanh"),
     *("silu", "hardswish", "hardsigmoid", "relu6", "gelu", "mish", "dropout"),
 )
+_STRIDE_READERS = ("as_strided", "stride", "sym_stride", "storage_offset", "is_contiguous")
 
 
 def augmented(target: Any, operation: str, operand: Any) -> Any:
@@ -31,7 +33,9 @@ def augmented(target: Any, operation: str, operand: Any) -> Any:
     return getattr(operator, f"__i{operation}__")(target, operand)
 
 
-def isolate_writes(model: GraphModule, behaviours: Mapping[Node, Behaviour]) -> None:
+def isolate_writes(
+    model: GraphModule, behaviours: Mapping[Node, Behaviour], will_train: bool = False
+) -> None:
     position = {node: index for index, node in enumerate(model.graph.nodes)}
     paths = PathChooser.around(model.graph)
     sharing: dict[Node, list[Node]] = {}  # each node's list of the nodes so far that share its memory
@@ -64,7 +68,42 @@ def isolate_writes(model: GraphModule, behaviours: Mapping[Node, Behaviour]) -> 
     first_use = {node.target: node for node in reversed(attributes)}
     for node in attributes:
         _join(sharing, node, first_use[node.target])
-    _fence(model, {member for writer in writers for member in sharing[writer]}, behaviours)
+    # What reads strides must see the float model's, as what writes must see its views.
+    busy = [node for node in writers if will_train or not behaviours[node].is_idle]
+    busy += [node.all_input_nodes[0] for node in sharing if _reads_strides(node)]
+    mutable = _mutable(busy, writers, sharing)
+    for writer in reversed(writers):
+        if writer not in mutable:
+            bypass(writer, current(behaviours[writer].writes[0]))
+    for node in _users_of_written_weights(model, mutable):
+        record(node, effect=True)
+    _fence(model, mutable, behaviours)
+
+
+def _mutable(busy: list[Node], writers: list[Node], sharing: Mapping[Node, list[Node]]) -> set[Node]:
+    """What shares memory with `busy`, or with an idle write whose operands change from call to call."""
+    mutable = {member for node in busy for member in sharing[node]}
+    changing = set(mutable)
+    for node in sharing:
+        if not changing.isdisjoint(node.all_input_nodes):
+            changing.add(node)
+    woken = [writer for writer in writers if writer in changing and writer not in mutable]
+    return _mutable(busy + woken, writers, sharing) if woken else mutable
+
+
+def _reads_strides(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    return node.op in ("call_function", "call_method") and name in _STRIDE_READERS
+
+
+def _users_of_written_weights(model: GraphModule, mutable: set[Node]) -> set[Node]:
+    """The calls of modules whose own tensors the graph writes to. Their weights are no constants."""
+    written = {id(target_of(node)) for node in mutable if node.op == "get_attr"}
+    return {
+        node
+        for node in model.graph.find_nodes(op="call_module")
+        if any(id(x) in written for x in (*target_of(node).parameters(), *target_of(node).buffers()))
+    }
 
 
 def _join(sharing: dict[Node, list[Node]], first: Node, second: Node) -> None:
@@ -126,7 +165,7 @@ def _fence(model: GraphModule, mutable: set[Node], behaviours: Mapping[Node, Beh
             # The node that first made the tensor is an ordinary one; the writes go to a copy.
             users = list(node.users)
             mutable.remove(node)
-            mutable.add(original := _copy_of(node, before=node.next))
+            mutable.add(original := _copy_of(node, node.next, behaviours[node].order))
             for user in users:
                 user.replace_input_with(node, original)
     for node in [node for node in model.graph.nodes if node in mutable]:
@@ -138,9 +177,21 @@ def _fence(model: GraphModule, mutable: set[Node], behaviours: Mapping[Node, Beh
                 record(user, effect=True)
 
 
-def _copy_of(node: Node, before: Node) -> Node:
+def _copy_of(node: Node, before: Node, order: tuple[int, ...] | None = None) -> Node:
+    """With `order`, the copy's axes lie in memory in that order, however a kernel leaves `node`'s."""
     with node.graph.inserting_before(before):
-        copy = node.graph.call_function(torch.clone, (node,))
+        if order is None:
+            copy = node.graph.call_function(torch.clone, (node,))
+        else:
+            turned = node.graph.call_function(torch.permute, (node, order))
+            dense = node.graph.call_function(
+                torch.clone, (turned,), {"memory_format": torch.contiguous_format}
+            )
+            copy = node.graph.call_function(
+                torch.permute, (dense, tuple(map(order.index, range(len(order)))))
+            )
+            record(turned, effect=True)
+            record(dense, effect=True)
     inherit(copy, before, f"copy_of_{node.name}")
     record(copy, effect=True, tensor=tensor_of(node))
     return copy

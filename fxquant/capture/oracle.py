@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Node
 
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.hooks import HookWatch
-from fxquant.capture.lines import line_of
 from fxquant.capture.structure import cloned, description_of, leaves_of, map_leaves, pattern_of
 from fxquant.capture.torch_transformers import noting_nested_encoders
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private.modules import own_state
+from fxquant.core.user_code import line_of
 from fxquant.graph.example import Behaviour, plain_run, record_run, trial_run
 
 

@@ -8,7 +8,7 @@ from torch.fx.node import map_arg
 
 from fxquant.capture.conditions import check_inputs, require
 from fxquant.core.torch_private.exporting import python_assert
-from fxquant.graph.edits import remove_if_unused
+from fxquant.graph.edits import place_after, remove_if_unused
 from fxquant.graph.facts import name_of, record, tensor_of
 
 _ON_CONSTANTS = (
@@ -24,7 +24,7 @@ def fold_rank_reads(model: GraphModule) -> None:
     relied_on: set[Node] = set()
     for node in model.graph.nodes:
         sources = [inputs[source] for source in node.all_input_nodes]
-        if _is_input(node):
+        if is_input(node):
             inputs[node] = frozenset([node])
         elif None in sources or "squeeze" in str(node.target).replace("unsqueeze", ""):
             inputs[node] = None
@@ -44,10 +44,10 @@ def fold_rank_reads(model: GraphModule) -> None:
         if not node.users:
             model.graph.erase_node(node)
     for node in [node for node in model.graph.nodes if node in relied_on]:
-        _check_on_each_call(node)
+        check_rank_on_each_call(node)
 
 
-def _is_input(node: Node) -> bool:
+def is_input(node: Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else None
     is_unpacked = isinstance(source, Node) and name_of(source).endswith(":check")
     return tensor_of(node) is not None and (node.op == "placeholder" or is_unpacked)
@@ -61,12 +61,12 @@ def _rank_or_dtype(node: Node) -> Any:
     return info.rank if name in ("ndim", "dim", "ndimension") else info.dtype if name == "dtype" else None
 
 
-def _check_on_each_call(node: Node) -> None:
-    info, after = tensor_of(node), node.next
+def check_rank_on_each_call(node: Node) -> None:
+    if any(user.target is check_inputs for user in node.users):
+        return
+    info = tensor_of(node)
     assert info is not None
-    while after.op == "placeholder":
-        after = after.next
-    with node.graph.inserting_before(after):
+    with node.graph.inserting_before(place_after(node)):
         check = node.graph.call_function(
             check_inputs, ((node,), ((name_of(node), info.rank, info.dtype),), ())
         )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from fxquant.capture.lines import line_of
 from fxquant.capture.oracle import Mismatch, Oracle
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.exporting import is_data_dependent
+from fxquant.core.user_code import line_of
 
 _AROUND = (
     "move that code into a submodule and name it in PrepareCustomConfig.set_non_traceable_module_names, or "

@@ -1,78 +1,76 @@
 """The symbolic tracing front end."""
 
 import contextlib
+import enum
 import inspect
 import operator
+import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Node, Proxy, Tracer
-from torch.fx.proxy import Attribute
+from torch.fx.proxy import TraceError
 
 from fxquant.capture.boundary import Boundary, returned_leaves
+from fxquant.capture.bytecode import answer_that_raises, is_caching
 from fxquant.capture.conditions import require
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
-from fxquant.capture.in_place import AUGMENTED, augmented
 from fxquant.capture.layers import is_layer
-from fxquant.capture.lines import current_line
-from fxquant.capture.size_branches import (
-    PartialRun,
-    answering_isinstance,
-    replaced_len,
-    traceable_max_and_min,
-)
-from fxquant.graph.edits import attribute
+from fxquant.capture.partial_run import PartialRun
+from fxquant.capture.proxies import PACKING, TRACEABLE_BUILTINS, StandIn, packing_kept_whole
+from fxquant.capture.shadowing import shadowed_builtins
+from fxquant.core.user_code import current_line
+from fxquant.graph.edits import attribute, named_paths
 
 # These wrap functions only so that their own tests can trace them, and the functions have no side effects.
 _LIBRARIES = ("torchvision.", "timm.")
 
 
-class _WritingProxy(Proxy):
-    """Records `y += x` and `y[i] = x` as the writes they are; torch's proxy makes the first a plain add."""
+class Effort(enum.IntEnum):
+    """How much the tracer takes from the example. Each level can follow more code, and fixes more."""
 
-    def __getattr__(self, name: str) -> Attribute:
-        return _WritingAttribute(self, name)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
-
-
-class _WritingAttribute(Attribute, _WritingProxy):
-    pass
-
-
-def _recording(operation: str) -> Callable[[Proxy, Any], Proxy]:
-    return lambda self, other: self.tracer.create_proxy(
-        "call_function", augmented, (self, operation, other), {}
-    )
-
-
-for _operation in AUGMENTED:
-    setattr(_WritingProxy, f"__i{_operation}__", _recording(_operation))
+    PLAIN = 0
+    SIZES = 1
+    """Branches on sizes and types go as in the example, and sizes are checked in each call."""
+    TYPES = 2
+    """Tensors' dtypes and devices are those of the example, too."""
 
 
 class _Tracer(Tracer):
     proxy_buffer_attributes = True
 
     def __init__(
-        self, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], follows_sizes: bool
+        self, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], effort: Effort
     ) -> None:
-        super().__init__()
+        super().__init__(autowrap_functions=PACKING)
         self.boundary = boundary
         self.is_opaque = is_opaque
         self.paths = [""]
         self.scopes: dict[Node, str] = {}
         self.output: Any = None
         self.saw_proxies = False
-        self.follows_sizes = follows_sizes
+        self.follows_sizes = effort >= Effort.SIZES
+        self.fixes_types = effort >= Effort.TYPES
         self.partial_run: PartialRun | None = None
         self.is_running = False
+        self.thread = threading.get_ident()
+        self.undecided: TraceError | None = None
+        """From a branch that could not be followed. The model's code may have caught it."""
+        self.looked_up: dict[Node, str] = {}
+        """The values that were looked up in a dict or set, each with its line."""
+        self.cached: set[Node] = set()
+
+    @property
+    def records(self) -> bool:
+        """torch sends every thread's module calls to the tracer."""
+        return not self.is_running and threading.get_ident() == self.thread
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
         if inspect.isfunction(target) and target.__module__.startswith(_LIBRARIES):
-            count, before = len(self.graph.nodes), (self.saw_proxies, self.follows_sizes)
+            count, before = len(self.graph.nodes), (self.saw_proxies, self.follows_sizes, self.undecided)
             self.saw_proxies, self.follows_sizes = False, True
             try:
                 with contextlib.suppress(Exception):  # then the function stays one call
@@ -80,17 +78,70 @@ class _Tracer(Tracer):
                     if not self.saw_proxies:
                         return result
             finally:
-                self.saw_proxies, self.follows_sizes = before
+                self.saw_proxies, self.follows_sizes, self.undecided = before
             self._undo(count)
         return super().create_proxy(kind, target, args, kwargs, *more, **options)
 
-    def to_bool(self, obj: Proxy) -> bool:
-        outcome = self._ask(lambda run: run.outcome(obj.node))
+    def decide(self, obj: Proxy, caller: FrameType) -> bool:
+        """Take the example's branch, if a check in each call can stand for the other one."""
+        node = obj.node
+        outcome = self._ask(lambda run: run.outcome(node, answer_that_raises(caller)))
         if outcome is None:
-            return super().to_bool(obj)
-        holds = self.create_proxy("call_function", operator.ne if outcome else operator.eq, (obj, 0), {})
-        self.create_proxy("call_function", require, (holds, current_line()), {})
+            try:
+                return self.to_bool(obj)
+            except TraceError as error:
+                self.undecided = error
+                raise
+        if self._is_own(node):
+            return self.number(obj, bool)
+        self._require(operator.ne if outcome else operator.eq, obj, 0, current_line())
         return outcome
+
+    def number(self, obj: Proxy, kind: type) -> Any:
+        """`kind(obj)`, for a value that follows from the model's own tensors, such as a flag in a buffer."""
+        node = obj.node
+        if not self._is_own(node):
+            raise TypeError(f"{kind.__name__}() needs a number that the inputs do not change")
+        value = kind(self._ask(lambda run: run.value(node)))
+        self._require(
+            operator.eq, self.create_proxy("call_function", kind, (obj,), {}), value, current_line()
+        )
+        return value
+
+    def fixed_attribute(self, obj: Proxy, name: str) -> Any:
+        """A tensor's dtype or device as it is on the example, for code that cannot take a proxy for one."""
+        node = obj.node
+        value = self._ask(lambda run: getattr(run.value(node), name))
+        if name == "dtype":
+            self._require(
+                operator.eq,
+                self.create_proxy("call_function", getattr, (obj, name), {}),
+                value,
+                current_line(),
+            )
+        return value
+
+    def _is_own(self, node: Node) -> bool:
+        return bool(self._ask(lambda run: run.value(node) is not None and node not in run.from_inputs))
+
+    def _require(self, relation: Callable[..., Any], obj: Proxy, value: Any, line: str) -> None:
+        holds = self.create_proxy("call_function", relation, (obj, value), {})
+        self.create_proxy("call_function", require, (holds, line), {})
+
+    def note_key(self, obj: Proxy, caller: FrameType) -> None:
+        """No dict or set holds a proxy, though it may hold the size. Only for a cache is a miss harmless."""
+        if is_caching(caller):
+            self.cached.add(obj.node)
+        else:
+            self.looked_up.setdefault(obj.node, current_line())
+
+    def _fix_keys(self) -> None:
+        for node, line in self.looked_up.items():
+            if node not in self.cached and self.boundary.has_example:
+                self.follows_sizes = True
+                key = self._ask(lambda run: run.value(node))  # noqa: B023
+                if isinstance(key, int | float | torch.Size):
+                    self._require(operator.eq, self.proxy(node), key, line)
 
     def class_of(self, obj: Proxy) -> type:
         node = obj.node
@@ -98,14 +149,11 @@ class _Tracer(Tracer):
         self.saw_proxies |= kind is None
         return kind or type(obj)
 
-    def length(self, value: Any) -> Any:
-        if isinstance(value, Proxy):
-            node = value.node
-            if self._ask(lambda run: isinstance(run.value(node), torch.Tensor)):
-                return value.size(0)
-            if self.follows_sizes:
-                return self.create_proxy("call_function", len, (value,), {})
-        return len(value)
+    def length(self, obj: Proxy) -> Any:
+        node = obj.node
+        if self._ask(lambda run: isinstance(run.value(node), torch.Tensor)):
+            return obj.size(0)
+        return self.create_proxy("call_function", len, (obj,), {}) if self.follows_sizes else len(obj)
 
     def _ask(self, question: Callable[[PartialRun], Any]) -> Any:
         if not (self.follows_sizes and self.boundary.has_example):
@@ -118,24 +166,23 @@ class _Tracer(Tracer):
             self.is_running = False
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        return attr_val if self.is_running else super().getattr(attr, attr_val, parameter_proxy_cache)
+        return super().getattr(attr, attr_val, parameter_proxy_cache) if self.records else attr_val
 
     def _undo(self, count: int) -> None:
         for node in list(self.graph.nodes)[: count - 1 : -1]:
-            if (
-                not node.users and node.op != "get_attr" and node.target is not getattr
-            ):  # proxies remember these
+            is_remembered = node.op == "get_attr" or node.target is getattr or node in self.looked_up
+            if not node.users and not is_remembered:
                 self.graph.erase_node(node)
 
     def proxy(self, node: Node) -> Proxy:
-        self.scopes[node] = self.paths[-1]
-        return _WritingProxy(node, self)
+        self.scopes.setdefault(node, self.paths[-1])
+        return StandIn(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return m is not self.root and (self.is_opaque(module_qualified_name, m) or is_layer(m))
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.is_running:
+        if not self.records:
             return forward(*args, **kwargs)
         self.paths.append(self.path_of_module(m))
         try:
@@ -143,31 +190,33 @@ class _Tracer(Tracer):
         finally:
             self.paths.pop()
 
+    def _fresh(self, leaf: Any) -> Any:
+        """A tensor that the code made without the inputs is kept by the graph, and the caller may write to it."""
+        return (
+            self.create_proxy("call_function", torch.clone, (leaf,), {})
+            if isinstance(leaf, torch.Tensor)
+            else leaf
+        )
+
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def run(*leaves: Proxy) -> list[Any]:
             self.output = self.boundary.call(self.root, leaves)
-            return returned_leaves(self.output)
+            if self.undecided is not None:
+                raise self.undecided
+            self._fix_keys()
+            return list(map(self._fresh, returned_leaves(self.output)))
 
         count = len(self.boundary.leaves())
         return run, [self.create_proxy("placeholder", f"leaf_{index}", (), {}) for index in range(count)]
 
 
 def trace(
-    model: nn.Module, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], follows_sizes: bool
+    model: nn.Module, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], effort: Effort
 ) -> FlatGraph:
-    """With `follows_sizes`, branches on sizes and types go as in the example, and sizes are checked in each call."""
-    tracer = _Tracer(boundary, is_opaque, follows_sizes)
-    with (
-        ONE_TRACER_AT_A_TIME,
-        traceable_max_and_min(),
-        replaced_len(model, tracer.length),
-        answering_isinstance(tracer.class_of),
-    ):
+    tracer = _Tracer(boundary, is_opaque, effort)
+    with ONE_TRACER_AT_A_TIME, shadowed_builtins(model, TRACEABLE_BUILTINS), packing_kept_whole():
         graph = tracer.trace(model)
-    for node in graph.nodes:
-        node.meta.pop(
-            "is_wrapped", None
-        )  # generated code would register the call's name with every later tracer
-    named = (node for node in graph.nodes if node.op in ("call_module", "get_attr"))
-    attributes = {str(node.target): attribute(model, str(node.target)) for node in named}
+    for node in graph.nodes:  # with this mark, generated code would register the call with every later tracer
+        node.meta.pop("is_wrapped", None)
+    attributes = {path: attribute(model, path) for path in named_paths(graph)}
     return FlatGraph(graph, attributes, tracer.scopes, tracer.output, saw_proxies=tracer.saw_proxies)

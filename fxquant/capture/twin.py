@@ -1,7 +1,10 @@
 """Private copies of the user's model, without what only gets in the way of capturing it."""
 
+import contextlib
 import copy
-import inspect
+import io
+import operator
+import threading
 import types
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -16,6 +19,8 @@ from fxquant.core.torch_private import modules as private
 from fxquant.core.torch_private.graphs import shallow_module_copy
 
 _TABLES = (dict, OrderedDict, set)
+_HANDLES = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
+"""They cannot be copied, and are no part of a model's state."""
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -87,18 +92,19 @@ def _without_wrappers(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn
 
 
 def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    # deepcopy rejects tensors with a history, such as the `weight` that hook-based weight norm leaves.
     for module in model.modules():
-        memo.update(
-            {id(v): type(v)() for v in vars(module).values() if type(v) in _TABLES and not v}
-        )  # for speed
+        empty = (value for value in vars(module).values() if type(value) in _TABLES and not value)
+        memo.update({id(table): type(table)() for table in empty})  # for speed
         for _, value in private.own_state(module):
             items = (
                 value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
             )
+            # deepcopy rejects tensors with a history, such as the `weight` that hook-based weight norm leaves.
             memo.update(
-                {id(v): v.detach().clone() for v in items if isinstance(v, torch.Tensor) and not v.is_leaf}
+                {id(x): x.detach().clone() for x in items if isinstance(x, torch.Tensor) and not x.is_leaf}
             )
+            if isinstance(value, _HANDLES):
+                memo[id(value)] = value
     try:
         twin = copy.deepcopy(model, memo)
     except Exception as error:
@@ -107,10 +113,33 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             "Remove the attribute that copy.deepcopy fails on."
         ) from error
     for module in twin.modules():
-        # After `model.forward = torch.compile(model.forward)`, the copy would go on calling the original.
-        forward = private.uncompiled(vars(module).get("forward"))
-        if inspect.ismethod(forward) and id(forward.__self__) in memo:
-            module.forward = types.MethodType(forward.__func__, memo[id(forward.__self__)])
+        if "forward" in vars(module):
+            module.forward = private.uncompiled(module.forward)
+        tables: list[Any] = [value for value in vars(module).values() if isinstance(value, dict | list)]
+        for table in (vars(module), *tables):
+            for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
+                if isinstance(value, types.FunctionType | types.MethodType):
+                    table[key] = _rebound(value, memo)
+    return twin
+
+
+def _rebound(value: Any, memo: dict[int, Any], outer: tuple[Any, ...] = ()) -> Any:
+    """deepcopy shares functions, so a hook or a lambda that mentions `self` would go on using the original."""
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, memo.get(id(value.__self__), value.__self__))
+    if not isinstance(value, types.FunctionType) or value in outer:
+        return memo.get(id(value), value)
+    cells = list(value.__closure__ or ())
+    for index, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # an empty cell
+            if (new := _rebound(cell.cell_contents, memo, (*outer, value))) is not cell.cell_contents:
+                cells[index] = types.CellType(new)
+    defaults = tuple(_rebound(default, memo, (*outer, value)) for default in value.__defaults__ or ())
+    if all(map(operator.is_, (*cells, *defaults), (*(value.__closure__ or ()), *(value.__defaults__ or ())))):
+        return value
+    twin = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, tuple(cells))
+    twin.__kwdefaults__ = value.__kwdefaults__
+    vars(twin).update(vars(value))
     return twin
 
 

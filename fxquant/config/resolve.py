@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
-
 from fxquant.config.mapping import QConfigMapping, as_mapping
 from fxquant.config.qconfig import QConfig
 from fxquant.config.scheme import Scheme, reuses_input, scheme_of
@@ -80,8 +78,7 @@ def resolve(
                 except ConfigError as error:
                     raise ConfigError(f"{origin.name!r}: {error}") from error
             if meanings[id(qconfig)]:
-                scheme = meanings[id(qconfig)][0]
-                return None if scheme and scheme.embeddings_only and not _is_lookup(origin) else scheme
+                return meanings[id(qconfig)][0]
         return None
 
     return {origin.name: choose(origin) for origin in origins}
@@ -99,12 +96,6 @@ def kept_float_at_convert(
                 "already in place. It may only set layers to None; otherwise call prepare_fx again."
             )
     return {name for name in planned if schemes[name] is None}
-
-
-def _is_lookup(origin: Origin) -> bool:
-    if origin.kind == "module":
-        return issubclass(origin.module_type or object, nn.Embedding | nn.EmbeddingBag)
-    return any(getattr(spelling, "__name__", "").startswith("embedding") for spelling in origin.spellings)
 
 
 def _seen_from(root: str, origin: Origin) -> Origin:

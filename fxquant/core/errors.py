@@ -19,3 +19,7 @@ class InputError(FxQuantError, RuntimeError):
 
 class FxQuantWarning(UserWarning):
     """The result is right, but not what the caller probably hoped for."""
+
+
+CALL_FAILURES = (FxQuantError, AssertionError, IndexError, RuntimeError, TypeError, ValueError)
+"""What a model raises for inputs that it cannot take."""

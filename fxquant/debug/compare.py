@@ -11,7 +11,7 @@ from torch import nn
 
 from fxquant.capture.batches import Arguments, ToInputs, calls_from
 from fxquant.capture.structure import cloned, leaves_of, parts_of
-from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.histograms import Histogram
 from fxquant.debug.layer_errors import Error, LayerError, Twins
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
@@ -154,7 +154,7 @@ def _run(
             hooks.enter_context(parts[path].register_forward_pre_hook(note, with_kwargs=True))
         try:
             return model(*cloned(arguments[0]), **cloned(arguments[1])), calls
-        except (FxQuantError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        except CALL_FAILURES as error:
             which = "quantized" if graphs_in(model) else "float"
             raise InputError(
                 f"The {which} model fails on batch {index}: {error} Batches must be like those it was "

@@ -20,6 +20,7 @@ from fxquant.graph.registry import recognise
 from fxquant.kernels import shapes, steps
 from fxquant.kernels.program import Program, Quant, Step
 from fxquant.kernels.sizes import Shape
+from fxquant.nn.embedding import ReferenceEmbedding
 from fxquant.nn.qat import TrainingLayer
 from fxquant.nn.reference import ReferenceLayer
 from fxquant.nn.region import Region, StepNote
@@ -170,6 +171,8 @@ def _node_mode(node: Node) -> str:
     plan = owner(node).meta.get("plan")
     if plan is not None and (group := plan.groups.get(node.name)):
         return group.scheme.mode
+    if isinstance(module_of(node), ReferenceEmbedding) or (plan is not None and node.name in plan.tables):
+        return "weight_only"
     if plan is not None and facts(node).kernel:
         return "auto"  # the statistics will decide whether it reads int8
     roundings = [module_of(source) for source in node.all_input_nodes]

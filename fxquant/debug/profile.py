@@ -14,7 +14,7 @@ from torch import nn
 
 from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.capture.structure import cloned
-from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.metering import Meter, RegionRunner
 from fxquant.debug.outline import outline
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
@@ -123,7 +123,7 @@ def seconds_of(model: nn.Module, arguments: Arguments, before: Callable[[], None
     start = time.perf_counter()
     try:
         model(*args, **kwargs)
-    except (FxQuantError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except CALL_FAILURES as error:
         raise InputError(
             f"The model fails on these inputs: {error} Pass inputs that it can run on."
         ) from error

@@ -40,6 +40,19 @@ def module_of(node: Node) -> nn.Module | None:
     return target_of(node) if node.op == "call_module" else None
 
 
+def named_paths(graph: Graph) -> list[str]:
+    """The paths of the modules and tensors that `graph` uses."""
+    return [str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")]
+
+
+def place_after(node: Node) -> Node:
+    """The node before which to insert one that is to follow `node`. Placeholders stay together."""
+    after = node.next
+    while after.op == "placeholder":
+        after = after.next
+    return after
+
+
 def set_attribute(root: nn.Module, path: str, value: Any) -> None:
     *parents, name = path.split(".")
     for parent in parents:
@@ -72,7 +85,7 @@ class PathChooser:
 
     @classmethod
     def around(cls, graph: Graph) -> "PathChooser":
-        return cls(str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr"))
+        return cls(named_paths(graph))
 
     def choose(self, wanted: str) -> str:
         parts: list[str] = []
@@ -108,10 +121,14 @@ def respell(node: Node, op: str, target: Any, *args: Any, **kwargs: Any) -> None
     bypass(node, new)
 
 
+def _is_dead(node: Node) -> bool:
+    return not node.users and node.op not in ("placeholder", "output") and not facts(node).effect
+
+
 def remove_if_unused(node: Node) -> None:
     """Remove `node` if nothing reads it, and then whatever only it read."""
     sources = node.all_input_nodes
-    if not node.users and node.op not in ("placeholder", "output") and not facts(node).effect:
+    if _is_dead(node):
         node.graph.erase_node(node)
         for source in sources:
             remove_if_unused(source)
@@ -120,7 +137,7 @@ def remove_if_unused(node: Node) -> None:
 def remove_dead_nodes(graph: Graph) -> None:
     """Only for graphs whose effects have been marked: an in-place statement has no users either."""
     for node in reversed(graph.nodes):
-        if not node.users and node.op not in ("placeholder", "output") and not facts(node).effect:
+        if _is_dead(node):
             graph.erase_node(node)
 
 

@@ -1,6 +1,7 @@
 """Runs a graph on the example inputs, to learn what each node gives and does."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.node import map_aggregate
 
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.graph.facts import TensorInfo, record
@@ -25,12 +25,18 @@ class Behaviour:
     """Inputs that were changed in place."""
     impure: bool
     """It drew random numbers, or returned nothing and so is there for another purpose."""
+    is_idle: bool = False
+    """It read only the model's own tensors, and any write left them as they were."""
+    order: tuple[int, ...] | None = None
+    """The result's axes from outermost to innermost in memory, where no memory format describes that."""
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_aggregate(value, lambda leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None)
-    return found
+    if isinstance(value, tuple | list | dict):
+        return [
+            x for part in (value.values() if isinstance(value, dict) else value) for x in tensors_in(part)
+        ]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 @contextlib.contextmanager
@@ -51,6 +57,17 @@ def _memory(value: Any) -> set[int]:
     return {id(tensor.untyped_storage()) for tensor in dense}
 
 
+def _is_kept(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """A constraint such as `renorm` goes on moving the last bit."""
+    return now.shape == before.shape and now.layout == torch.strided and now.allclose(before, 3e-7, 0)
+
+
+def _unusual_order(value: Any) -> tuple[int, ...] | None:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return None
+    return None if value.is_contiguous() or TensorInfo.of(value).channels_last else value.dim_order()
+
+
 class _Runner(Interpreter):
     def __init__(self, model: GraphModule, arguments: Mapping[str, Any]) -> None:
         super().__init__(model)
@@ -65,20 +82,29 @@ class _Recorder(_Runner):
     def __init__(self, model: GraphModule, arguments: Mapping[str, Any]) -> None:
         super().__init__(model, arguments)
         self.behaviours: dict[Node, Behaviour] = {}
+        self.from_inputs: set[Node] = set()
 
     def run_node(self, n: Node) -> Any:
         inputs = {source: self.env[source] for source in n.all_input_nodes}
         counts = {source: list(map(write_count, tensors_in(value))) for source, value in inputs.items()}
+        if n.op == "placeholder" or not self.from_inputs.isdisjoint(inputs):
+            self.from_inputs.add(n)
+        before = [] if n in self.from_inputs else [(x, x.clone()) for x in tensors_in(list(inputs.values()))]
         generator = torch.get_rng_state()
         with MacCounter() as counter:
             result = super().run_node(n)
-        memory = _memory(result)
+        memory, is_random = _memory(result), not torch.equal(generator, torch.get_rng_state())
+        if is_random:
+            self.from_inputs.add(n)
+        writes = tuple(
+            s for s, value in inputs.items() if counts[s] != list(map(write_count, tensors_in(value)))
+        )
         self.behaviours[n] = Behaviour(
             views=tuple(source for source, value in inputs.items() if memory & _memory(value)),
-            writes=tuple(
-                s for s, value in inputs.items() if counts[s] != list(map(write_count, tensors_in(value)))
-            ),
-            impure=result is None or not torch.equal(generator, torch.get_rng_state()),
+            writes=writes,
+            impure=result is None or is_random,
+            is_idle=bool(writes) and n not in self.from_inputs and all(itertools.starmap(_is_kept, before)),
+            order=_unusual_order(result),
         )
         record(
             n, tensor=TensorInfo.of(result) if isinstance(result, torch.Tensor) else None, macs=counter.macs

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from fxquant.graph.facts import name_of
-from fxquant.graph.registry import Call, Op, recognise
+from fxquant.graph.registry import Call, Op, call_of
 
 
 @dataclass
@@ -33,8 +33,7 @@ def match_chain(root: Call, links: Sequence[Link]) -> Match:
     """Follow `root`'s result through as many of `links` as fit, in their order."""
     match = Match(root)
     for link in links:
-        calls = map(recognise, match.last.users)
-        call = next((call for call in calls if call and isinstance(call.op, link.op)), None)
+        call = next(filter(None, (call_of(user, link.op) for user in match.last.users)), None)
         if call is None:
             continue
         others = [name_of(user) for user in match.last.users if user is not call.node]

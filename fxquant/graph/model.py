@@ -2,19 +2,16 @@
 
 import copy
 import functools
-import pickle
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx import Graph, GraphModule
 
-from fxquant.graph.edits import attribute, set_attribute
-from fxquant.graph.facts import Facts, facts, set_facts
+from fxquant.graph.edits import attribute, named_paths, set_attribute
+from fxquant.graph.failures import explained
+from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.state import check_keys, check_parts
-from fxquant.graph.targets import dotted_name, lookup
 
 
 class Model(GraphModule):
@@ -25,6 +22,8 @@ class Model(GraphModule):
     `meta["preserved"]` names attributes that the user asked to keep though the graph does not use them.
     `meta["training_graph"]` is a `FrozenGraph` that runs in place of `graph` in train mode.
     """
+
+    __jit_unused_properties__ = (*GraphModule.__jit_unused_properties__, "stage")  # type: ignore[assignment]
 
     @classmethod
     def build(
@@ -41,7 +40,7 @@ class Model(GraphModule):
     def recompile(self) -> Any:
         code = super().recompile()
         if frozen := getattr(self, "meta", {}).get("training_graph"):
-            evaluating, training = type(self).forward, frozen.compile()
+            evaluating, training = type(self).forward, type(_restore(frozen, {})).forward
 
             @functools.wraps(evaluating)
             def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +49,16 @@ class Model(GraphModule):
             type(self).forward = forward
         return code
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except Exception as error:
+            frozen = self.meta.get("training_graph") if self.training else None
+            graph = self.graph if frozen is None else frozen.thawed()
+            if named := explained(error, self, graph):
+                raise named from error
+            raise
+
     @property
     def stage(self) -> str:
         return self.meta["stage"]
@@ -57,12 +66,12 @@ class Model(GraphModule):
     def compacted(self) -> "Model":
         """After edits: the same graph and attributes, without the attributes that are no longer used."""
         return self._around(
-            self.graph, {path: attribute(self, path) for path in _paths(self.graph)}, self.stage
+            self.graph, {path: attribute(self, path) for path in named_paths(self.graph)}, self.stage
         )
 
     def derive(self, graph: Graph, stage: str, new: Mapping[str, Any]) -> "Model":
         """A model in eval mode around `graph`, with the `new` attributes and copies of the others it uses."""
-        used = _paths(graph)
+        used = named_paths(graph)
         kept = copy.deepcopy({path: attribute(self, path) for path in used if path not in new})
         return self._around(graph, kept | {path: new[path] for path in used if path in new}, stage).eval()
 
@@ -99,104 +108,13 @@ class Model(GraphModule):
         return _restore(FrozenGraph.of(self.graph), state)
 
 
-def _paths(graph: Graph) -> list[str]:
-    return [str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")]
-
-
 @functools.cache
 def _graph_attributes() -> frozenset[str]:
     return frozenset(vars(GraphModule(nn.Module(), Graph()))) - set(vars(nn.Module())) - {"meta"}
 
 
-@dataclass(frozen=True)
-class _Reference:
-    name: str
-
-    @classmethod
-    def to(cls, node: Node) -> Any:
-        return cls(node.name)
-
-
-@dataclass(frozen=True)
-class _PickledByName:
-    name: str
-
-    def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
-        return lookup, (self.name,)
-
-
-def _by_name(target: Any) -> Any:
-    name = dotted_name(target)
-    return target if name is None else _PickledByName(name)
-
-
-@functools.lru_cache(maxsize=256)
-def _if_picklable(target: Any) -> Any:
-    """Origins mention the user's classes, which need not be importable."""
-    try:
-        pickle.dumps(_by_name(target))
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return None
-    return _by_name(target)
-
-
-@dataclass(frozen=True)
-class _NodeRecord:
-    name: str
-    op: str
-    target: Any
-    args: Any
-    kwargs: Any
-    facts: Facts
-
-    @classmethod
-    def of(cls, node: Node) -> "_NodeRecord":
-        args, kwargs = map_arg((node.args, node.kwargs), _Reference.to)
-        return cls(node.name, node.op, node.target, args, dict(kwargs), facts(node))
-
-    def for_pickle(self) -> "_NodeRecord":
-        origin = self.facts.origin
-        if origin is not None:
-            spellings = tuple(map(_if_picklable, origin.spellings))
-            origin = replace(origin, module_type=_if_picklable(origin.module_type), spellings=spellings)
-        return replace(self, target=_by_name(self.target), facts=replace(self.facts, origin=origin))
-
-
-@dataclass(frozen=True)
-class FrozenGraph:
-    """A graph as data, which can be copied and pickled with a model."""
-
-    records: list[_NodeRecord]
-
-    @classmethod
-    def of(cls, graph: Graph) -> "FrozenGraph":
-        return cls([_NodeRecord.of(node) for node in graph.nodes])
-
-    def compile(self) -> Callable[..., Any]:
-        """The graph as a `forward` function, for any module that has the attributes that it names."""
-        return type(_restore(self, {})).forward
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenGraph, ([saved.for_pickle() for saved in self.records],)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenGraph":
-        return self
-
-
-def _graph_from(records: list[_NodeRecord]) -> Graph:
-    graph = Graph()
-    nodes: dict[str, Node] = {}
-    for saved in records:
-        args, kwargs = map_aggregate(
-            (saved.args, saved.kwargs), lambda a: nodes[a.name] if isinstance(a, _Reference) else a
-        )
-        nodes[saved.name] = graph.create_node(saved.op, saved.target, args, kwargs, saved.name)
-        set_facts(nodes[saved.name], saved.facts)
-    return graph
-
-
 def _restore(graph: FrozenGraph, state: dict[str, Any]) -> Model:
     model = Model(nn.Module(), Graph(), "Model")
     vars(model).update(state)
-    model.graph = _graph_from(graph.records)
+    model.graph = graph.thawed()
     return model

@@ -72,6 +72,10 @@ def register_op(cls: OpType) -> OpType:
     return cls
 
 
+def registered_ops() -> list[Op]:
+    return list(dict.fromkeys(op for entries in _SPELLINGS.values() for op, _ in entries))
+
+
 def is_spelling(target: Any) -> bool:
     return target in _SPELLINGS
 
@@ -89,6 +93,12 @@ def recognise(node: Node) -> Call | None:
     return None
 
 
+def call_of(value: Any, op: Any) -> Call | None:
+    """The call that gives the argument `value`, if it is one of `op`: a class, or a union of classes."""
+    call = recognise(value) if isinstance(value, Node) else None
+    return call if call is not None and isinstance(call.op, op) else None
+
+
 def calls_of(graph: Graph, op: type[Op]) -> list[Call]:
     """Every call of `op` or of a subclass, in graph order."""
-    return [call for call in map(recognise, graph.nodes) if call and isinstance(call.op, op)]
+    return [call for node in graph.nodes if (call := call_of(node, op))]

@@ -11,6 +11,9 @@ from torch import nn
 
 from fxquant.core.errors import ConfigError
 
+FIXED = "fixed_numbers"
+"""Holds the numbers that the graph's code took from the float model's tensors, as with `.item()`."""
+
 
 class StateError(ConfigError, RuntimeError):
     """A state_dict that does not fit. torch raises a RuntimeError for those, so this is one too."""
@@ -29,6 +32,12 @@ def check_parts(model: nn.Module, state: Mapping[str, Any], prefix: str, whole: 
     for path, module in model.named_modules(prefix=prefix.removesuffix(".")):
         if hasattr(type(module), "check_state"):
             module.check_state(state, f"{path}.")
+    fixed = getattr(model, FIXED, nn.Module()).state_dict(prefix=f"{prefix}{FIXED}.")
+    if any(key in state and not own.equal(state[key].to(own)) for key, own in fixed.items()):
+        raise StateError(
+            "The state_dict cannot be loaded: the model's code reads numbers out of its own tensors, and they "
+            "differ. Nothing was changed. Load the float model's weights before preparing it, or use fxquant.load."
+        )
     if not whole:
         return
     parts, tensors = _outline(model, prefix)

@@ -15,7 +15,14 @@ def uncalibrated_error(name: str) -> InputError:
 
 
 def _along(gain: torch.Tensor | None, axis: int, x: torch.Tensor) -> torch.Tensor | float:
-    return 1.0 if gain is None else gain.to(x.device).reshape(-1, *[1] * (-axis - 1))
+    """Refuses what the layer would refuse, and the rounding would turn into something that it takes."""
+    if not x.is_floating_point():
+        raise TypeError(f"it takes floats, not {x.dtype}")
+    if gain is None:
+        return 1.0
+    if x.dim() < -axis or x.shape[axis] != len(gain):
+        raise ValueError(f"it takes {len(gain)} channels on axis {axis}")
+    return gain.to(x.device).reshape(-1, *[1] * (-axis - 1))
 
 
 class StaticRounding(nn.Module):

@@ -1,10 +1,11 @@
-"""One file per op family: its spellings, how it meets int8, and its kernel step. Importing registers them."""
+"""One file per op family: spellings, how it meets int8, kernel step and samples. Importing registers them."""
 
 from fxquant.ops import (  # noqa: F401
     activations,
     arithmetic,
     attention,
     conv,
+    einsum,
     embedding,
     indexing,
     linear,

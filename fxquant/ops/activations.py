@@ -1,6 +1,7 @@
 """Elementwise activations, which a layer's kernel can apply before it writes."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample, each
 
 aten = torch.ops.aten
 _INPLACE = {"inplace": False}
@@ -63,6 +65,15 @@ class Activation(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> steps.Activate:
         return steps.Activate(**build.common(call["input"]), activation=self.activation(call))
+
+    def samples(self) -> Iterator[Sample]:
+        *plain, hardtanh, clamp, leaky, gelu = self.spellings
+        for spelling in plain:
+            yield from each(spelling)
+        yield from each(hardtanh, -0.5, 0.25)
+        yield from each(clamp, max=0.5)
+        yield from each(leaky, 0.2)
+        yield from each(gelu) + each(gelu, approximate="tanh")
 
 
 def _number(call: Call, name: str) -> float | None:

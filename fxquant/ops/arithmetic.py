@@ -3,23 +3,25 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
 from torch.fx import Node
 
 from fxquant.graph.edits import is_constant, respell
-from fxquant.graph.facts import is_float32, shape_of, tensor_of
-from fxquant.graph.registry import Call, Spelling, recognise, register_op
+from fxquant.graph.facts import facts, is_float32, shape_of, tensor_of
+from fxquant.graph.registry import Call, Spelling, call_of, recognise, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, Operands, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
+from fxquant.ops.samples import Sample, each, random_weight
 from fxquant.ops.views import Expand
 
 aten = torch.ops.aten
 _PAIR = ("input", "other")
+_QUOTIENTS = (operator.truediv, torch.div, torch.divide, torch.true_divide, "div")
 
 
 class _Binary(KernelOp):
@@ -29,13 +31,7 @@ class _Binary(KernelOp):
     def normalise(self, call: Call) -> None:
         """`a * b.expand_as(a)` broadcasts by itself."""
         for operand, other in itertools.permutations(call[name] for name in _PAIR):
-            spread = recognise(operand) if isinstance(operand, Node) else None
-            if (
-                spread
-                and isinstance(spread.op, Expand)
-                and isinstance(other, Node)
-                and spread["other"] is other
-            ):
+            if isinstance(other, Node) and (spread := call_of(operand, Expand)) and spread["other"] is other:
                 call.node.replace_input_with(operand, spread["input"])
 
     def step(self, call: Call, build: StepBuilder) -> steps.Binary:
@@ -55,6 +51,11 @@ class _Binary(KernelOp):
             return []
         return [operand for operand in pair if shape_of(operand) == shape_of(call.node)]
 
+    def samples(self) -> Iterator[Sample]:
+        for spelling in self.spellings:
+            yield from each(spelling, torch.tanh) + each(spelling, 1.5)
+            yield from each(spelling, random_weight(4, 1, 1))
+
 
 @register_op
 class Add(_Binary):
@@ -66,7 +67,9 @@ class Add(_Binary):
 class Sub(_Binary):
     name = "sub"
     spellings = (
-        Spelling((operator.sub, torch.sub, torch.subtract, "sub", aten.sub), _PAIR, {"alpha": 1}),
+        Spelling(
+            (operator.sub, torch.sub, torch.subtract, "sub", aten.sub, aten.subtract), _PAIR, {"alpha": 1}
+        ),
         Spelling((torch.rsub, aten.rsub), _PAIR[::-1], {"alpha": 1}),
     )
 
@@ -80,7 +83,9 @@ class Mul(_Binary):
     name = "mul"
     weighs_operands = True
     spellings = (
-        Spelling((operator.mul, torch.mul, torch.multiply, "mul", aten.mul), _PAIR, {}, {"alpha": 1}),
+        Spelling(
+            (operator.mul, torch.mul, torch.multiply, "mul", aten.mul, aten.multiply), _PAIR, {}, {"alpha": 1}
+        ),
     )
 
     def error_gain(self, call: Call, operand: Node, peak: Callable[[Node], float]) -> float:
@@ -91,17 +96,42 @@ class Mul(_Binary):
 class Div(KernelOp):
     name = "div"
     spellings = (
-        Spelling((operator.truediv, torch.div, torch.divide, torch.true_divide, "div", aten.div), _PAIR),
+        Spelling((*_QUOTIENTS, aten.div, aten.divide, aten.true_divide), _PAIR),
         Spelling((operator.neg, torch.neg, "neg", aten.neg), implied={"other": -1}),
     )
 
     def normalise(self, call: Call) -> None:
+        """Times 1 / 41 can differ in the last bit, as `floor(position / 41)` shows. A layer's error hides that."""
         divisor = call["other"]
-        if is_float32(call["input"]) and isinstance(divisor, int | float) and 1e-30 < abs(divisor) < 1e30:
+        if not (is_float32(call["input"]) and _is_ordinary(divisor)):
+            return
+        if abs(math.frexp(divisor)[0]) == 0.5 or _follows_product(call["input"]):
             respell(call.node, "call_function", operator.mul, call["input"], 1 / divisor)
 
     def step(self, call: Call, build: StepBuilder) -> steps.Binary:
+        if _is_ordinary(call["other"]):
+            return steps.Binary(**build.common(call["input"]), op="truediv", scalar=float(call["other"]))
         return steps.Binary(**build.common(call["input"], call["other"]), op="truediv")
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 3) + each(self.spellings[0], lambda x: x.sigmoid() + 1)
+        yield from each(self.spellings[1])
+
+
+def _is_ordinary(divisor: object) -> bool:
+    return isinstance(divisor, int | float) and 1e-30 < abs(divisor) < 1e30
+
+
+def _follows_product(value: Node) -> bool:
+    """Whether a layer's result, or another matrix product's, flows into `value`."""
+    found = [value]
+    for node in found:
+        if call := recognise(node):
+            if facts(node).macs or call.op.name == "matmul":
+                return True
+            operands = [call.args.get(name) for name in _PAIR[: 2 if isinstance(call.op, _Binary) else 1]]
+            found += [operand for operand in operands if is_float32(operand) and operand not in found]  # type: ignore[misc]
+    return False
 
 
 @register_op
@@ -118,13 +148,19 @@ class AddProduct(KernelOp):
     def step(self, call: Call, build: StepBuilder) -> steps.Binary:
         raise Unsupported("it scales its product")
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], torch.tanh, random_weight(4, 1, 1))
+        yield Sample(torch.addcmul, torch.tanh, torch.sigmoid, value=2, in_float=True)
+
 
 @register_op
 class Cat(KernelOp):
     name = "cat"
     operands = Operands.COMMUTE
     spellings = (
-        Spelling((torch.cat, torch.concat, aten.cat, aten.concat), ("tensors",), {"dim": 0}),
+        Spelling(
+            (torch.cat, torch.concat, aten.cat, aten.concat, aten.concatenate), ("tensors",), {"dim": 0}
+        ),
         Spelling((torch.cat, torch.concatenate), ("tensors",), {"axis": 0}),
     )
 
@@ -154,3 +190,8 @@ class Cat(KernelOp):
 
     def keeps_range(self, call: Call) -> bool:
         return False
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x: torch.cat([x, x.tanh()], 1))
+        yield Sample(lambda x: torch.concat((x, x), dim=-1))
+        yield Sample(lambda x: torch.concatenate([x.relu(), x], 2))

@@ -1,18 +1,54 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and the ops that it is spelled out in."""
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Node
+from torch import nn
 
 from fxquant.graph.edits import constant_value, is_constant
 from fxquant.graph.facts import shape_of, tensor_of
-from fxquant.graph.registry import Call, Spelling, recognise, register_op
+from fxquant.graph.registry import Call, Spelling, call_of, register_op
 from fxquant.kernels import steps
+from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.layer import parameters_behind
+from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import Expand
 
+aten = torch.ops.aten
 _OPERANDS = ("query", "key", "value")
+
+
+@register_op
+class Softmax(KernelOp):
+    name = "softmax"
+    spellings = (
+        Spelling((nn.Softmax, torch.softmax, "softmax", aten.softmax), ("input", "dim"), {"dtype": None}),
+        Spelling((F.softmax,), ("input", "dim"), {"_stacklevel": 3, "dtype": None}),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Softmax:
+        if (axis := setting(call, "dim")) is None:
+            raise Unsupported("it names no axis")
+        return steps.Softmax(**build.common(call["input"]), axis=axis)
+
+    def samples(self) -> Iterator[Sample]:
+        for spelling in self.spellings:
+            yield from each(spelling, -1) + each(spelling, dim=1)
+
+
+@register_op
+class MaskedFill(KernelOp):
+    name = "masked_fill"
+    spellings = (Spelling((torch.masked_fill, "masked_fill", aten.masked_fill), ("input", "mask", "value")),)
+
+    def step(self, call: Call, build: StepBuilder) -> Step:
+        raise Unsupported("there is no kernel for it outside attention")
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], torch.eye(6, dtype=torch.bool), 0.5, in_float=True)
 
 
 @register_op
@@ -20,18 +56,17 @@ class Attention(KernelOp):
     name = "attention"
     spellings = (
         Spelling(
-            (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention),
+            (F.scaled_dot_product_attention, aten.scaled_dot_product_attention),
             _OPERANDS,
             {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False},
         ),
     )
 
     def normalise(self, call: Call) -> None:
-        """Drop a mask that hides nothing, as exported vision transformers have."""
+        """Drop a mask that hides nothing, as exported vision transformers have. A learned one may change."""
         mask = call["attn_mask"]
-        spread = recognise(mask) if isinstance(mask, Node) else None
-        mask = spread["input"] if spread and isinstance(spread.op, Expand) else mask
-        if tensor_of(mask) and is_constant(mask):
+        mask = spread["input"] if (spread := call_of(mask, Expand)) else mask
+        if tensor_of(mask) and is_constant(mask) and not parameters_behind(mask):
             value = constant_value(mask)
             if value.all() if value.dtype == torch.bool else not value.any():
                 settings = {
@@ -51,3 +86,9 @@ class Attention(KernelOp):
         return steps.Attention(
             **common, scale=None if scale is None else float(scale), causal=bool(setting(call, "is_causal"))
         )
+
+    def samples(self) -> Iterator[Sample]:
+        operands, mask = (F.scaled_dot_product_attention, torch.tanh, torch.sigmoid), torch.ones(6, 6).tril()
+        yield Sample(*operands, is_causal=True)
+        yield Sample(*operands, mask.bool(), scale=0.7)
+        yield Sample(*operands, attn_mask=mask)

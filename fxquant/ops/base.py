@@ -1,7 +1,7 @@
 """What an op tells the passes."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.fx import Node
@@ -10,6 +10,7 @@ from fxquant.graph.edits import constant_value, is_constant
 from fxquant.graph.registry import Call, Op
 from fxquant.kernels.program import Step
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample
 
 
 class Operands(enum.Enum):
@@ -39,6 +40,10 @@ class KernelOp(Op):
     def step(self, call: Call, build: StepBuilder) -> Step:
         """The kernel step for this call. Raises `Unsupported` with the reason if there is none."""
         raise NotImplementedError
+
+    def samples(self) -> Iterable[Sample]:
+        """Calls that use each spelling. Only tests ask for them."""
+        return ()
 
     def roundable(self, call: Call) -> list[Node]:
         """The operands that `operands` speaks of."""

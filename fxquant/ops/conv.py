@@ -1,5 +1,6 @@
 """Convs and transposed convs of one to three dimensions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
 from fxquant.ops.base import per_axis, setting
 from fxquant.ops.builder import StepBuilder
 from fxquant.ops.layer import LayerOp, constant_weights, set_weights
+from fxquant.ops.samples import Sample, each, random_weight, spatial
 
 aten = torch.ops.aten
 
@@ -60,6 +62,15 @@ class Conv(LayerOp):
             **fields, stride=conv.stride, dilation=conv.dilation, padding=padding, groups=conv.groups
         )
 
+    def samples(self) -> Iterator[Sample]:
+        for rank, functions in enumerate(self.spellings[1:], start=1):
+            shape = spatial(rank)
+            yield Sample(CONVS[rank - 1], 4, 6, 2, padding="same", padding_mode="reflect", shape=shape)
+            yield Sample(SAME_CONVS[rank - 1], 4, 4, 3, 2, "same_minimal", groups=4, shape=shape)
+            yield from each(
+                functions, random_weight(6, 2, *[3] * rank), random_weight(6), 2, 1, groups=2, shape=shape
+            )
+
 
 @register_op
 class ConvTranspose(LayerOp):
@@ -105,3 +116,8 @@ class ConvTranspose(LayerOp):
             groups=conv.groups,
             output_size=None if size is None else build.sizes(size)[-len(conv.stride) :],
         )
+
+    def samples(self) -> Iterator[Sample]:
+        for rank, function in enumerate(self.spellings[1].targets[:3], start=1):
+            yield Sample(_TRANSPOSED[rank - 1], 4, 6, 3, 2, 1, 1, shape=spatial(rank))
+            yield Sample(function, random_weight(4, 3, *[2] * rank), stride=2, groups=2, shape=spatial(rank))

@@ -1,5 +1,6 @@
 """Embedding tables. A lookup does no arithmetic, so they are quantized only to save space: in mode weight_only."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from fxquant.observers.weights import weight_qparams
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import as_parameter, parameters_behind, quantized_weight
+from fxquant.ops.samples import Sample, random_weight
 
 _FOR_TRAINING = {"scale_grad_by_freq": False, "sparse": False}
 
@@ -93,3 +95,7 @@ class Embedding(KernelOp):
         if 0 in weight.shape:
             raise Unsupported("its table is empty")
         return steps.Embedding(**{**build.common(), "inputs": (indices,)}, weight=weight)
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(nn.Embedding, 20, 8, padding_idx=0, shape=(5,), indices=20)
+        yield Sample(F.embedding, random_weight(20, 8), shape=(5,), indices=20)

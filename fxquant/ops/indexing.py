@@ -1,6 +1,7 @@
 """Ops that take parts of a tensor. Each spelling becomes slices, selects and new axes."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fxquant.kernels.sizes import Arithmetic, Size
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
+from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import View
 
 aten = torch.ops.aten
@@ -39,6 +41,9 @@ class Slice(View):
     def _limit(limit: Any, build: StepBuilder) -> Size | None:
         return None if limit in (None, _END) else build.size(limit)
 
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x: x[:, 1:, ::2, : x.size(3) - 2])
+
 
 @register_op
 class Narrow(View):
@@ -53,6 +58,9 @@ class Narrow(View):
         stop = start + stop if isinstance(stop, int) else Arithmetic("add", start, stop)
         return steps.Slice(**build.common(call["input"]), axis=setting(call, "dim"), start=start, stop=stop)
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 2, 1, 3)
+
 
 @register_op
 class Select(View):
@@ -65,6 +73,9 @@ class Select(View):
         return steps.Select(
             **build.common(call["input"]), axis=setting(call, "dim"), index=setting(call, "index")
         )
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 2, -1)
 
 
 @register_op
@@ -79,6 +90,10 @@ class Index(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> Step:
         raise Unsupported("there is no kernel for this kind of indexing")
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(operator.getitem, (..., None, 1, slice(1, -1)))
+        yield Sample(lambda x: x[:, [2, 0]], in_float=True)
 
 
 def _is_basic(item: Any) -> bool:
@@ -127,6 +142,11 @@ class Split(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> Step:
         raise Unsupported("its pieces are not picked by number")
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x: torch.chunk(x, 3, 2)[1] + x.chunk(3, dim=2)[2])
+        yield Sample(lambda x: torch.split(x, 3, 1)[1] + x.split([1, 3], 1)[0])
+        yield Sample(lambda x: torch.unbind(x, 2)[1] + x.unbind(-1)[4])
 
 
 def _piece(x: Any, index: int, settings: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
-from fxquant.graph.edits import target_of
+from fxquant.graph.edits import is_constant, target_of
 from fxquant.graph.registry import Call
 from fxquant.kernels.steps import Weight
 from fxquant.ops.base import KernelOp, setting
@@ -104,6 +104,11 @@ def as_parameter(value: torch.Tensor, source: Node) -> nn.Parameter:
     is_trained = any(parameter.requires_grad for parameter in parameters_behind(source))
     is_dense = value.is_contiguous() or (value.dim() == 4 and value.movedim(1, -1).is_contiguous())
     return nn.Parameter(value.detach() if is_dense else value.detach().contiguous(), is_trained)
+
+
+def is_weight_for(x: Node, other: Node) -> bool:
+    """Whether a product of the two is a layer on `x`. Fixed tables, such as a Fourier basis, are not weights."""
+    return is_constant(other) and bool(parameters_behind(other)) and not is_constant(x)
 
 
 def parameters_behind(constant: Node) -> list[nn.Parameter]:

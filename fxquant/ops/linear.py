@@ -1,6 +1,7 @@
 """Linear layers."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fxquant.kernels import steps
 from fxquant.nn import reference
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import LayerOp, constant_weights, set_weights
+from fxquant.ops.samples import Sample, each, random_weight
 
 
 @register_op
@@ -49,3 +51,8 @@ class Linear(LayerOp):
 
     def step(self, call: Call, build: StepBuilder) -> steps.Linear:
         return steps.Linear(**self.layer_fields(call, build))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each((nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear), 6, 5)
+        yield Sample(F.linear, random_weight(5, 6))
+        yield Sample(F.linear, random_weight(6, 6), bias=torch.tanh, shape=(6,))

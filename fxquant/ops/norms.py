@@ -1,5 +1,6 @@
 """Batch, layer, RMS, group and instance norm."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample, each, random_weight, spatial
 
 aten = torch.ops.aten
 _AFFINE = {"weight": None, "bias": None}
@@ -51,6 +53,16 @@ class BatchNorm(KernelOp):
             shift=build.constant("shift", shift.float()),
         )
 
+    def samples(self) -> Iterator[Sample]:
+        for rank, kind in enumerate((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), start=1):
+            yield Sample(kind, 4, eps=0.5, shape=spatial(rank))
+        yield Sample(nn.SyncBatchNorm, 4, affine=False)
+        mean, variance = torch.randn(4), torch.rand(4) + 0.5
+        yield Sample(F.batch_norm, mean, variance, random_weight(4))
+        yield Sample(
+            torch.batch_norm, random_weight(4), random_weight(4), mean, variance, False, 0.1, 1e-3, False
+        )
+
 
 @register_op
 class LayerNorm(KernelOp):
@@ -83,6 +95,10 @@ class LayerNorm(KernelOp):
             **_affine(call, build),
         )
 
+    def samples(self) -> Iterator[Sample]:
+        for spelling in self.spellings:
+            yield from each(spelling, (6,), eps=0.01) + each(spelling.targets[1:], (6,), random_weight(6))
+
 
 @register_op
 class GroupNorm(KernelOp):
@@ -113,6 +129,12 @@ class GroupNorm(KernelOp):
             eps=float(setting(call, "eps")),
             **_affine(call, build),
         )
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(nn.GroupNorm, 2, 4)
+        yield from each(self.spellings[0].targets[1:], 2, random_weight(4), random_weight(4))
+        for rank, spelling in enumerate(self.spellings[1:], start=1):
+            yield from each(spelling, 4, affine=rank == 2, shape=spatial(rank))
 
 
 def _affine(call: Call, build: StepBuilder) -> dict[str, Any]:

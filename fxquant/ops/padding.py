@@ -1,6 +1,7 @@
 """Explicit padding."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, Operands, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample, spatial
 
 aten = torch.ops.aten
 _MODULES = {
@@ -56,3 +58,11 @@ class Pad(KernelOp):
 
     def keeps_range(self, call: Call) -> bool:
         return not setting(call, "value")
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(F.pad, (1, -1, 2, 0))
+        yield Sample(torch.constant_pad_nd, (0, 1), 0.5)
+        for mode, kinds in _MODULES.items():
+            yield Sample(F.pad, (1, 2, 0, 1), mode)
+            for index, kind in enumerate(kinds):  # ranks 1 to 3, and again with a value
+                yield Sample(kind, 2, *[-0.5] * (index // 3), shape=spatial(index % 3 + 1))

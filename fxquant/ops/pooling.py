@@ -11,11 +11,14 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.graph.edits import bypass
-from fxquant.graph.facts import facts, record, shape_of, tensor_of
+from fxquant.graph.facts import facts, is_float32, record, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
+from fxquant.kernels.sizes import Dim
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.rewriting import rewrite
+from fxquant.ops.samples import Sample, each, spatial
 
 aten = torch.ops.aten
 _WINDOW = {"stride": None, "padding": 0}
@@ -47,6 +50,21 @@ def _window(call: Call) -> dict[str, Any]:
     }
 
 
+def _is_global(call: Call) -> bool:
+    """Whether the window is the input's own size, as in `F.max_pool1d(x, x.size(2))`."""
+    x, rank = call["input"], call["rank"]
+    settings = (call["padding"], call.args.get("dilation", 1), call.args.get("divisor_override"))
+    if not is_float32(x) or settings != (0, 1, None):
+        return False
+    try:
+        window = StepBuilder(call.node).sizes(call["kernel_size"])
+    except Unsupported:
+        return False
+    axes = len(shape_of(x))
+    sides = [(side.value, side.axis % axes) if isinstance(side, Dim) else None for side in window]
+    return sides == [(x.name, axis) for axis in range(axes - rank, axes)]
+
+
 @register_op
 class MaxPool(KernelOp):
     name = "max_pool"
@@ -63,10 +81,15 @@ class MaxPool(KernelOp):
     )
 
     def normalise(self, call: Call) -> None:
-        """Drop indices that nothing reads."""
+        if call["return_indices"] is True:
+            self._drop_unread_indices(call)
+        elif call["return_indices"] is False and _is_global(call):
+            rewrite(call.node, torch.amax, call["input"], tuple(range(-call["rank"], 0)), True)
+
+    def _drop_unread_indices(self, call: Call) -> None:
         node, users = call.node, list(call.node.users)
         values_only = all(user.target is operator.getitem and user.args[1] == 0 for user in users)
-        if call["return_indices"] is not True or not users or not values_only:
+        if not users or not values_only:
             return
         settings = {name: call[name] for name in ("kernel_size", *_MAX_SETTINGS) if name != "return_indices"}
         with node.graph.inserting_before(node):
@@ -83,6 +106,15 @@ class MaxPool(KernelOp):
             raise Unsupported("its indices are used, and rounding first would make ties")
         dilation = per_axis(call, "dilation", call["rank"])
         return steps.MaxPool(**build.common(call["input"]), **_window(call), dilation=dilation)
+
+    def samples(self) -> Iterator[Sample]:
+        for spelling in self.spellings:
+            shape, function = spatial(spelling.implied["rank"]), spelling.targets[0]
+            if spelling.implied.get("return_indices"):
+                yield Sample(lambda x, pool=function: pool(x, 2)[0], shape=shape)
+            else:
+                yield from each(spelling, 3, 2, 1, ceil_mode=True, shape=shape)
+        yield Sample(nn.MaxPool2d, (2, 3), dilation=2)
 
 
 class _Average(KernelOp):
@@ -104,6 +136,10 @@ class AvgPool(_Average):
         )
     )
 
+    def normalise(self, call: Call) -> None:
+        if _is_global(call):
+            rewrite(call.node, getattr(F, f"adaptive_avg_pool{call['rank']}d"), call["input"], 1)
+
     def step(self, call: Call, build: StepBuilder) -> steps.AvgPool:
         return steps.AvgPool(
             **build.common(call["input"]),
@@ -111,6 +147,11 @@ class AvgPool(_Average):
             count_include_pad=bool(setting(call, "count_include_pad")),
             divisor=setting(call, "divisor_override"),
         )
+
+    def samples(self) -> Iterator[Sample]:
+        for rank, spelling in enumerate(self.spellings, start=1):
+            yield from each(spelling, 3, 2, 1, count_include_pad=False, shape=spatial(rank))
+        yield Sample(nn.AvgPool2d, 2, divisor_override=3)
 
 
 @register_op
@@ -127,6 +168,11 @@ class AdaptiveAvgPool(_Average):
         sizes = sizes * call["rank"] if len(sizes) == 1 else sizes
         return steps.AdaptiveAvgPool(**build.common(call["input"]), size=sizes)
 
+    def samples(self) -> Iterator[Sample]:
+        for rank, spelling in enumerate(self.spellings, start=1):
+            yield from each(spelling, 3, shape=spatial(rank))
+        yield Sample(nn.AdaptiveAvgPool2d, (1, None))
+
 
 @register_op
 class Mean(_Average):
@@ -138,3 +184,6 @@ class Mean(_Average):
         if not axes or None in axes or not shape_of(call.node):
             raise Unsupported("it averages the whole tensor")
         return steps.Mean(**build.common(call["input"]), axes=axes, keepdim=bool(setting(call, "keepdim")))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], (2, 3)) + each(self.spellings[0], dim=1, keepdim=True)

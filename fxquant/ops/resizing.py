@@ -1,5 +1,6 @@
 """Nearest-neighbour and linear resizing."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,15 +8,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.graph.facts import shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample, each, spatial
 
 aten = torch.ops.aten
 _TARGET = {"size": None, "scale_factor": None}
-_GENERAL = (nn.Upsample, nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d, F.interpolate)
+_GENERAL = (nn.Upsample, F.interpolate)
 _SETTINGS = _TARGET | {
     "mode": "nearest",
     "align_corners": None,
@@ -29,7 +32,12 @@ class Upsample(KernelOp):
     name = "upsample"
     operands = Operands.COMMUTE
     spellings = (
-        Spelling(_GENERAL, optional=_SETTINGS),
+        Spelling((*_GENERAL, nn.UpsamplingNearest2d), optional=_SETTINGS),
+        Spelling(
+            [renamed_functions()[f"fxquant.upsample_nearest_exact{rank}d"] for rank in (1, 2, 3)],
+            optional=_TARGET,
+            implied={"mode": "nearest-exact", "recompute_scale_factor": None},
+        ),
         Spelling(
             (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec),
             optional=_TARGET,
@@ -44,6 +52,12 @@ class Upsample(KernelOp):
         return steps.Upsample(
             **build.common(call["input"]), **_target(call, build), exact=mode == "nearest-exact"
         )
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each((nn.Upsample, nn.UpsamplingNearest2d, F.interpolate), scale_factor=2)
+        yield Sample(F.interpolate, (9, 4), mode="nearest-exact")
+        yield Sample(F.interpolate, scale_factor=1.5, shape=spatial(3))
+        yield Sample(F.interpolate, scale_factor=2, mode="bicubic", in_float=True)
 
 
 class _IfLinear(Spelling):
@@ -60,7 +74,7 @@ class _IfLinear(Spelling):
 class Interpolate(KernelOp):
     name = "interpolate"
     spellings = (
-        _IfLinear(_GENERAL, optional=_SETTINGS),
+        _IfLinear((*_GENERAL, nn.UpsamplingBilinear2d), optional=_SETTINGS),
         Spelling(
             (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec),
             ("input", "size", "align_corners", "scale_factor"),
@@ -71,6 +85,11 @@ class Interpolate(KernelOp):
     def step(self, call: Call, build: StepBuilder) -> steps.Interpolate:
         common, corners = build.common(call["input"]), bool(setting(call, "align_corners"))
         return steps.Interpolate(**common, **_target(call, build), align_corners=corners)
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(nn.UpsamplingBilinear2d, scale_factor=2)
+        yield Sample(nn.Upsample, 9, mode="linear", shape=spatial(1))
+        yield Sample(F.interpolate, scale_factor=1.5, mode="trilinear", shape=spatial(3))
 
 
 def _target(call: Call, build: StepBuilder) -> dict[str, Any]:

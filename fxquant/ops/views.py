@@ -1,5 +1,7 @@
 """Ops that rearrange a tensor, or do nothing at all in eval mode."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -13,6 +15,7 @@ from fxquant.kernels import steps
 from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.ops.samples import Sample, each, spatial
 
 aten = torch.ops.aten
 
@@ -44,6 +47,14 @@ class Identity(View):
     def step(self, call: Call, build: StepBuilder) -> Step:
         raise Unsupported("it drops values at random")
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each((nn.Identity, nn.Dropout))
+        yield Sample(torch.dropout, 0.5, False)
+        for rank in (1, 2, 3):
+            yield Sample(getattr(nn, f"Dropout{rank}d"), shape=spatial(rank))
+            yield Sample(getattr(F, f"dropout{rank}d"), training=False, shape=spatial(rank))
+        yield Sample(F.dropout, 0.2, False)
+
 
 @register_op
 class Copy(View):
@@ -53,7 +64,7 @@ class Copy(View):
             ("contiguous", "clone", torch.clone, aten.contiguous, aten.clone),
             optional={"memory_format": None},
         ),
-        Spelling(("detach", torch.detach, aten.detach, "float")),
+        Spelling(("detach", torch.detach, aten.detach, aten.detach_, "float")),
         # Only casts from float32 to float32 are given a step.
         Spelling(("to", "type"), optional={"dtype": None}),
         Spelling(("type_as",), ("input", "other")),
@@ -64,6 +75,10 @@ class Copy(View):
         if not (target is None or target is torch.float32):
             raise Unsupported("it may move the tensor, or change its dtype")
         return steps.Convert(**build.common(call["input"]))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0]) + each(self.spellings[1])
+        yield from each(self.spellings[2], torch.float32) + each(self.spellings[3], lambda x: x)
 
 
 @register_op
@@ -87,6 +102,10 @@ class Reshape(View):
     def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
         return steps.Reshape(**build.common(call["input"]), shape=build.sizes(call["shape"]))
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], (-1, 8, 18))
+        yield Sample(lambda x: x.view(x.size(0), x.size(2) * 2, -1))
+
 
 @register_op
 class Flatten(View):
@@ -101,6 +120,9 @@ class Flatten(View):
         start, end = setting(call, "start_dim"), setting(call, "end_dim")
         return steps.Flatten(**build.common(call["input"]), start=start, end=end)
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 1, 2)
+
 
 @register_op
 class Permute(View):
@@ -111,13 +133,16 @@ class Permute(View):
         axes = per_axis(call, "dims", 1)
         return steps.Permute(**build.common(call["input"]), axes=tuple(axis % len(axes) for axis in axes))
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], (0, -1, 1, 2))
+
 
 @register_op
 class Transpose(View):
     name = "transpose"
     spellings = (
         Spelling(
-            (torch.transpose, torch.swapaxes, "transpose", "swapaxes", aten.transpose),
+            (torch.transpose, torch.swapaxes, "transpose", "swapaxes", aten.transpose, aten.swapaxes),
             ("input", "dim0", "dim1"),
         ),
     )
@@ -125,6 +150,9 @@ class Transpose(View):
     def step(self, call: Call, build: StepBuilder) -> steps.Transpose:
         first, second = setting(call, "dim0"), setting(call, "dim1")
         return steps.Transpose(**build.common(call["input"]), first=first, second=second)
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 1, -1)
 
 
 @register_op
@@ -136,6 +164,9 @@ class Unsqueeze(View):
         common, shape = build.common(call["input"]), build.shape(call["input"])
         axis = setting(call, "dim") % (len(shape) + 1)
         return steps.Reshape(**common, shape=(*shape[:axis], 1, *shape[axis:]))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 2) + each(self.spellings[0], -1)
 
 
 @register_op
@@ -152,6 +183,10 @@ class Unflatten(View):
         axis = setting(call, "dim") % len(shape)
         return steps.Reshape(**common, shape=(*shape[:axis], *parts, *shape[axis + 1 :]))
 
+    def samples(self) -> Iterator[Sample]:
+        for spelling in self.spellings:
+            yield from each(spelling, -1, (2, 3))
+
 
 @register_op
 class ReshapeAs(View):
@@ -164,6 +199,9 @@ class ReshapeAs(View):
     def step(self, call: Call, build: StepBuilder) -> steps.Reshape:
         return steps.Reshape(**build.common(call["input"]), shape=build.shape(call["other"]))
 
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], lambda x: x.flatten(2).tanh())
+
 
 @register_op
 class Expand(KernelOp):
@@ -175,3 +213,7 @@ class Expand(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> Step:
         raise Unsupported("torch repeats values without copying them")
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x: x * x.mean(1, True).expand_as(x))
+        yield Sample("expand", -1, -1, 3, shape=(4, 1), in_float=True)

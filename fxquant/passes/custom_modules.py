@@ -25,6 +25,8 @@ def swap_in_observed(model: Model, classes: Mapping[str, Any], schemes: Mapping[
         if origin is None or origin.path not in classes or (scheme := schemes[origin.name]) is None:
             continue
         module = target_of(node)
+        if scheme.embeddings_only and not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            continue
         module.qconfig = QConfig(scheme.activation, scheme.weight)
         observed = _swap(model, node, classes[origin.path].from_float, module)
         if scheme.activation is not None and not hasattr(observed, "activation_post_process"):

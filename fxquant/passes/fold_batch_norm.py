@@ -2,19 +2,23 @@
 
 import torch
 
+from fxquant.capture.ranks import check_rank_on_each_call, is_input
 from fxquant.core.errors import InputError
 from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.graph.edits import bypass, constant_value, is_constant, remove_if_unused, set_attribute
 from fxquant.graph.facts import facts, is_float32, name_of, record, tensor_of
 from fxquant.graph.matcher import match_chain
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, calls_of, recognise
+from fxquant.graph.registry import Call, call_of, calls_of, recognise
+from fxquant.ops.activations import Activation
 from fxquant.ops.arithmetic import Add, Div, Mul, Sub
 from fxquant.ops.layer import LayerOp, set_weights
 from fxquant.ops.linear import Linear
+from fxquant.ops.norms import BatchNorm, LayerNorm
 from fxquant.passes.patterns import NORM, residual_of
 
 _LARGEST = 1e4
+_KEEP_RANK = (Activation, Add, BatchNorm, Div, LayerNorm, Linear, Mul, Sub)
 
 
 def fold_batch_norms(model: Model) -> None:
@@ -32,8 +36,8 @@ def fold_batch_norms(model: Model) -> None:
 def _spelled_out_norm(layer: Call) -> tuple[Call, torch.Tensor, torch.Tensor] | None:
     """Arithmetic with one constant per channel, as in a frozen batch norm; with its scale and shift."""
     output, users = tensor_of(layer.node), list(layer.node.users)
-    call = recognise(users[0]) if len(users) == 1 else None
-    if output is None or call is None or not isinstance(call.op, Add | Sub | Mul | Div):
+    call = call_of(users[0], Add | Sub | Mul | Div) if len(users) == 1 else None
+    if output is None or call is None:
         return None
     other = residual_of(call, layer.node)
     is_in_order = call["input"] is layer.node or isinstance(call.op, Add | Mul)
@@ -59,15 +63,28 @@ def _fold(model: Model, layer: Call, norm: Call, scale: torch.Tensor, shift: tor
         model, str(layer.node.target), set_weights(shallow_module_copy(module), weight, bias.to(dtype))
     )
     record(layer.node, folded=(*facts(layer.node).folded, name_of(norm.node)))
-    if isinstance(layer.op, Linear) and tensor_of(layer.node) is None:
-        with model.graph.inserting_before(layer.node):
-            checked = model.graph.call_function(require_matrix, (layer["input"], name_of(layer.node)))
-        layer.node.replace_input_with(layer["input"], checked)
+    if isinstance(layer.op, Linear) and isinstance(norm.op, BatchNorm):
+        _insist_on_matrices(layer)
     statistics = norm.node.all_input_nodes
     bypass(norm.node, layer.node)
     for node in statistics:
         if node is not layer.node:
             remove_if_unused(node)
+
+
+def _insist_on_matrices(layer: Call) -> None:
+    """With a third axis, the norm would run over another one than the linear's outputs."""
+    source, graph = layer["input"], layer.node.graph
+    if tensor_of(source) is None:
+        with graph.inserting_before(layer.node):
+            layer.node.replace_input_with(
+                source, graph.call_function(require_matrix, (source, name_of(layer.node)))
+            )
+        return
+    while (call := call_of(source, _KEEP_RANK)) and tensor_of(call["input"]):
+        source = call["input"]
+    if is_input(source):
+        check_rank_on_each_call(source)
 
 
 def require_matrix(x: torch.Tensor, layer: str) -> torch.Tensor:

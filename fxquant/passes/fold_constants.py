@@ -17,6 +17,10 @@ from fxquant.graph.edits import (
 )
 from fxquant.graph.facts import facts, record, tensor_of
 from fxquant.graph.model import Model
+from fxquant.graph.registry import call_of
+from fxquant.graph.state import FIXED
+from fxquant.ops.indexing import Index
+from fxquant.ops.views import Expand, View
 
 _ALWAYS_STORED = 1 << 20
 """A result with more elements than this is stored only if it is no larger than what it is computed from."""
@@ -48,10 +52,29 @@ def fold_constants(model: Model) -> None:
                     (user.args, user.kwargs),
                     functools.partial(_replacing, node, value),
                 )
-            model.graph.erase_node(node)
+            if _reads_values(node):
+                # The number is now part of the code. This copy lets load_state_dict see that it differs.
+                set_attribute(
+                    model,
+                    path := paths.choose(f"{FIXED}.{node.name}"),
+                    torch.tensor(value, dtype=torch.float64),
+                )
+                record(node, effect=True)
+                respell(node, "get_attr", path)
+            else:
+                model.graph.erase_node(node)
         for source in sources:
             if source not in needed:
                 remove_if_unused(source)
+
+
+def _reads_values(number: Node) -> bool:
+    found = [number]
+    for node in found:
+        if node.target in ("item", "tolist", bool, int, float) and tensor_of(node.args[0]):
+            return True
+        found += [source for source in node.all_input_nodes if not tensor_of(source)]
+    return False
 
 
 def _count(node: Node) -> int:
@@ -61,7 +84,8 @@ def _count(node: Node) -> int:
 
 def _hands_over(user: Node) -> bool:
     """The caller may write to an output, so each call needs a new one."""
-    return user.op == "output" or facts(user).name == "output"
+    is_view = call_of(user, View | Expand | Index) is not None and any(map(_hands_over, user.users))
+    return is_view or user.op == "output" or facts(user).name == "output"
 
 
 def _replacing(old: torch.fx.Node, new: Any, source: torch.fx.Node) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from fxquant.graph.edits import PathChooser, safe_name, set_attribute
+from fxquant.graph.edits import PathChooser, place_after, safe_name, set_attribute
 from fxquant.graph.facts import add_notes, facts, record, tensor_of
 from fxquant.graph.model import Model
 from fxquant.observers.site import ObserverSite
@@ -42,10 +42,7 @@ def insert_observers(
 
 def interpose(graph: Graph, path: str, name: str, value: Node, readers: list[Node]) -> Node:
     """Call the module at `path` on `value`, and let `readers` take its result instead."""
-    after = value.next
-    while after.op == "placeholder":
-        after = after.next
-    with graph.inserting_before(after):
+    with graph.inserting_before(place_after(value)):
         node = graph.create_node("call_module", path, (value,))
     record(node, name=name, tensor=tensor_of(value), effect=facts(value).effect)
     for reader in readers:

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, is_float32, shape_of
 from fxquant.graph.model import Model
-from fxquant.graph.registry import calls_of, recognise
+from fxquant.graph.registry import call_of, calls_of
 from fxquant.ops.activations import Activation
 from fxquant.ops.arithmetic import Add, Div, Mul, Sub
 from fxquant.ops.rewriting import rewrite
@@ -50,8 +50,7 @@ def _try_formulas_ending_at(result: Node, position: Mapping[Node, int]) -> None:
 
 
 def _is_elementwise(node: Node) -> bool:
-    call = recognise(node)
-    is_known = call is not None and isinstance(call.op, Activation | Add | Sub | Mul | Div)
+    is_known = call_of(node, Activation | Add | Sub | Mul | Div) is not None
     is_other = getattr(node.target, "overloadpacket", node.target) in _OTHER_STEPS and not facts(node).effect
     return (is_known or is_other) and is_float32(node) and bool(shape_of(node))
 

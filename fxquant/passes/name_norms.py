@@ -11,9 +11,8 @@ from torch.fx import Node
 from fxquant.graph.edits import is_constant
 from fxquant.graph.facts import facts, is_float32, shape_of
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, calls_of, recognise
+from fxquant.graph.registry import call_of, calls_of
 from fxquant.ops.arithmetic import Add, Mul
-from fxquant.ops.base import KernelOp
 from fxquant.ops.pooling import Mean
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.views import Copy
@@ -34,9 +33,9 @@ def name_rms_norms(model: Model) -> None:
 
 def _eps_of(factor: Any, x: Node) -> float | None:
     """The `eps` in `factor`, if it is one over the root of the mean square of `x` along its last axis."""
-    if not _calls(factor, _ROOTS) or (add := _as(factor.args[0], Add)) is None or add["alpha"] != 1:
+    if not _calls(factor, _ROOTS) or (add := call_of(factor.args[0], Add)) is None or add["alpha"] != 1:
         return None
-    mean = _as(add["input"], Mean)
+    mean = call_of(add["input"], Mean)
     if mean is None or type(add["other"]) is not float or mean["keepdim"] is not True:
         return None
     axes, square = mean["dim"] if isinstance(mean["dim"], tuple | list) else [mean["dim"]], mean["input"]
@@ -46,7 +45,7 @@ def _eps_of(factor: Any, x: Node) -> float | None:
 
 def _scaled(norm: Node, width: tuple[int, ...]) -> tuple[Node, Node | None]:
     """The product of `norm` and a weight, and that weight, if this is its only use."""
-    product = _as(next(iter(norm.users)), Mul) if len(norm.users) == 1 else None
+    product = call_of(next(iter(norm.users)), Mul) if len(norm.users) == 1 else None
     if product is not None:
         weight = product["other"] if product["input"] is norm else product["input"]
         if is_float32(weight) and shape_of(weight) == width and is_constant(weight):
@@ -60,12 +59,7 @@ def _calls(value: Any, targets: tuple[Any, ...]) -> bool:
     )
 
 
-def _as(value: Any, op: type[KernelOp]) -> Call | None:
-    call = recognise(value) if isinstance(value, Node) else None
-    return call if call is not None and isinstance(call.op, op) else None
-
-
 def _uncopied(value: Any) -> Any:
-    while (copy := _as(value, Copy)) and is_float32(value) and is_float32(copy["input"]):
+    while (copy := call_of(value, Copy)) and is_float32(value) and is_float32(copy["input"]):
         value = copy["input"]
     return value

@@ -22,6 +22,7 @@ from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import Unsupported
 from fxquant.ops.layer import LayerOp
 from fxquant.passes.name_activations import name_activations
+from fxquant.passes.name_attention import name_attention
 from fxquant.passes.name_norms import name_rms_norms
 
 
@@ -33,6 +34,7 @@ def simplify_ops(model: Model) -> None:
     for node in model.graph.nodes:
         if (call := recognise(node)) and isinstance(call.op, KernelOp):
             call.op.normalise(call)
+    name_attention(model)
 
 
 def give_layers_modules(model: Model) -> None:

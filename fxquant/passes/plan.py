@@ -94,6 +94,8 @@ def _why_float(node: Node, call: Call | None, scheme: Scheme | None) -> str | No
         return "there is no kernel for it"
     if scheme is None:
         return _SET_TO_FLOAT
+    if scheme.embeddings_only and not isinstance(call.op, Embedding):
+        return "its config suits only embedding tables"
     if isinstance(call.op, Embedding) and scheme.mode != "weight_only":
         return 'tables are quantized only in mode "weight_only"'
     if call.op.starts_region and scheme.weight_bits is None:

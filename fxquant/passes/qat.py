@@ -17,8 +17,9 @@ from fxquant.config.scheme import Scheme
 from fxquant.core.errors import CaptureError
 from fxquant.graph.edits import PathChooser, bypass, module_of, remove_if_unused, set_attribute, target_of
 from fxquant.graph.facts import facts, name_of, record
+from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.matcher import match_chain
-from fxquant.graph.model import FrozenGraph, Model
+from fxquant.graph.model import Model
 from fxquant.graph.registry import Call, calls_of, recognise
 from fxquant.nn.qat import FunctionalNorm, TrainingLayer
 from fxquant.nn.rounding import DynamicRounding

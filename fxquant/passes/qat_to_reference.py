@@ -8,7 +8,7 @@ from fxquant.graph.edits import module_of, set_attribute
 from fxquant.graph.model import Model
 from fxquant.nn.qat import TrainingLayer
 from fxquant.observers.fake_quant import LastGrid
-from fxquant.passes.decisions import Decisions, LayerChoice, Rounding
+from fxquant.passes.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, Rounding
 from fxquant.passes.to_reference import apply_decisions, warn_of_gaps, without_observers
 
 
@@ -27,7 +27,7 @@ def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset(
     is_trained = any(site.has_data for site in sites.values())
     for name, group in groups.items():
         if name in keep_float:
-            decisions.layers[name] = LayerChoice("float", "its config at conversion is None")
+            decisions.layers[name] = KEPT_IN_FLOAT
         elif name in inputs and is_trained and not inputs[name].has_range:
             decisions.layers[name] = LayerChoice("float", "training never reached it")
             decisions.unreached.append(inputs[name].name)

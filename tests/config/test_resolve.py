@@ -163,10 +163,6 @@ def test_a_rule_may_name_a_shared_module_by_its_other_path():
         assert [name for name, scheme in schemes.items() if scheme is None] == ["stem"]
 
 
-def test_fractional_zero_points_reach_only_embeddings():
-    lookups = [
-        Origin("table", "module", "table", nn.Embedding, (nn.Embedding,)),
-        Origin("embedding#0", "function", "", None, (F.embedding,)),
-    ]
-    schemes = resolve({"": ao.float_qparams_weight_only_qconfig}, ORIGINS + lookups, PATHS)
-    assert [name for name, scheme in schemes.items() if scheme] == ["table", "embedding#0"]
+def test_fractional_zero_points_are_marked_for_embeddings_alone():
+    schemes = resolve({"": ao.float_qparams_weight_only_qconfig}, ORIGINS, PATHS)
+    assert {scheme.embeddings_only for scheme in schemes.values()} == {True}

@@ -37,3 +37,13 @@ def test_weight_only_shrinks_the_table(bits, least_db, most_bytes, functional, f
 def test_other_modes_keep_the_table_exact():
     model, inputs = lookup()
     assert torch.equal(converted_on(model, inputs).table.weight, model.table.weight)
+
+
+def test_summary_says_that_only_the_table_is_quantized():
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8)).eval()
+    mapping = fxquant.QConfigMapping().set_global(fxquant.float_qparams_weight_only_qconfig)
+    prepared = fxquant.prepare_fx(model, mapping, (torch.randint(20, (2, 3)),))
+    for stage in (prepared, fxquant.convert_to_reference_fx(prepared), fxquant.convert_fx(prepared)):
+        table, linear = fxquant.summary(stage).rows
+        assert (table.mode, linear.mode) == ("weight_only", "float")
+        assert linear.notes == ("its config suits only embedding tables",)

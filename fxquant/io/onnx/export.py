@@ -10,7 +10,7 @@ from torch import nn
 from fxquant.capture.batches import ToInputs, as_arguments, calls_from, iterate
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.structure import cloned
-from fxquant.core.errors import ConfigError, FxQuantError, InputError
+from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.graph.model import Model
 from fxquant.io.files import PathLike, replacing
 from fxquant.io.onnx.builder import GraphBuilder
@@ -97,5 +97,5 @@ def _converted(model: nn.Module) -> Model:
 def _run(model: Model, what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return model(*cloned(args), **cloned(kwargs))
-    except (FxQuantError, AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except CALL_FAILURES as error:
         raise InputError(f"The model fails on {what}: {error} Pass inputs that it can run on.") from error

@@ -88,7 +88,6 @@ def _product(
         return w.op("MatMul" if bias is None else "Gemm", x, *operands)
     source, rank = step.inputs[0], spatial_rank(step)
     window = {"kernel_shape": step.weight.shape[2:], "strides": step.stride, "dilations": step.dilation}
-    axes = list(range(w.rank(source) - rank, w.rank(source)))
 
     def convolve(op: str, x: str, **padding: object) -> str:
         return w.with_batch(
@@ -98,12 +97,12 @@ def _product(
     if isinstance(step, steps.ConvTranspose):
         if _has_plain_padding(step):
             return convolve("ConvTranspose", x, pads=step.padding * 2, output_padding=step.output_padding)
-        pads = [*(-cut for cut in step.padding), *(_growth(step, axis) for axis in range(rank))]
-        return w.op("Pad", convolve("ConvTranspose", x), w.lengths(pads), None, axes)
+        pairs = [(-cut, _growth(step, axis)) for axis, cut in enumerate(step.padding)]
+        return w.op("Pad", convolve("ConvTranspose", x), w.pads(w.rank(source), pairs))
     pads = [*(before for before, _ in step.padding), *(after for _, after in step.padding)]
     if all(isinstance(amount, int) and amount >= 0 for amount in pads):
         return convolve("Conv", x, pads=pads)
-    x = w.op("Pad", x, w.lengths(pads), None, axes)
+    x = w.op("Pad", x, w.pads(w.rank(source), step.padding))
     return convolve("Conv", x if grid is None else w.rounded(x, grid))
 
 

@@ -26,16 +26,17 @@ def _pad(step: steps.Pad, w: StepWriter) -> str:
     axes = [w.rank(step.output) - 1 - back for back in range(len(step.amounts) // 2)]
     if step.value == 0:
         w.absorb_gain(step, axes)
-    x, pads = w.real(step.inputs[0]), w.lengths([*step.amounts[0::2], *step.amounts[1::2]])
+    pairs = list(zip(step.amounts[0::2], step.amounts[1::2], strict=True))
+    x, pads = w.real(step.inputs[0]), w.pads(w.rank(step.output), pairs[::-1])
     if step.mode == "constant":
-        return w.op("Pad", x, pads, float(step.value), axes)
+        return w.op("Pad", x, pads, float(step.value))
     if all(isinstance(amount, int) and amount >= 0 for amount in step.amounts):
-        return w.op("Pad", x, pads, None, axes, mode=_PAD_MODES[step.mode])
+        return w.op("Pad", x, pads, mode=_PAD_MODES[step.mode])
     # Runtimes differ on how a crop meets the other modes. torch wraps what is left, and mirrors the whole.
     grow, crop = (w.op(op, pads, [0]) for op in ("Max", "Min"))
     if step.mode == "circular":
-        return w.op("Pad", w.op("Pad", x, crop, None, axes), grow, None, axes, mode="wrap")
-    return w.op("Pad", w.op("Pad", x, grow, None, axes, mode=_PAD_MODES[step.mode]), crop, None, axes)
+        return w.op("Pad", w.op("Pad", x, crop), grow, mode="wrap")
+    return w.op("Pad", w.op("Pad", x, grow, mode=_PAD_MODES[step.mode]), crop)
 
 
 @onnx_form(steps.Reshape)

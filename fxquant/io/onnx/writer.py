@@ -138,6 +138,11 @@ class StepWriter:
             return str(parts[0])
         return self.op("Concat", *([part] if isinstance(part, int) else part for part in parts), axis=0)
 
+    def pads(self, rank: int, pairs: Sequence[tuple[sizes.Size, sizes.Size]]) -> str:
+        """Pad's amounts, from a pair for each trailing axis. ONNX Runtime's optimizer misreads Pad's `axes`."""
+        before, after = zip(*[(0, 0)] * (rank - len(pairs)), *pairs, strict=True)
+        return self.lengths([*before, *after])
+
     def float_length(self, size: sizes.Size) -> str:
         """A size as a float scalar."""
         return self.op("Cast", self.op("Squeeze", self.lengths([size])), to=FLOAT)

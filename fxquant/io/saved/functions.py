@@ -11,6 +11,7 @@ import torch
 
 from fxquant.capture import conditions
 from fxquant.capture.in_place import AUGMENTED, augmented
+from fxquant.capture.proxies import PACKING
 from fxquant.capture.structure import unpack_argument
 from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.io.saved import allowed
@@ -39,6 +40,7 @@ def _candidates() -> Iterator[tuple[str, Any]]:
         yield from ((f"{prefix}.{name}", getattr(_PYTHON[prefix], name)) for name in names.split())
     for prefix, namespace in (("torch.nn.functional", torch.nn.functional), ("torch", torch)):
         yield from ((f"{prefix}.{name}", vars(namespace).get(name)) for name in _tensor_ops())
+    yield from ((f"torch.nn.utils.rnn.{function.__name__}", function) for function in PACKING)
     for package, names in allowed.TORCH_PACKAGES.items():
         namespace = getattr(torch, package)
         yield from ((f"torch.{package}.{name}", getattr(namespace, name, None)) for name in names.split())

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code behind an error or a decision."""
+"""Tells the user's code from torch's and ours, and finds its line behind an error or a decision."""
 
 import linecache
 import os
@@ -14,9 +14,14 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
+def is_generated(filename: str) -> bool:
+    """Whether fx wrote this code for a graph."""
+    return filename.startswith("<eval_with_key")
+
+
 def is_users(filename: str) -> bool:
     is_standard = filename.startswith(_STANDARD) and "-packages" not in filename
-    return not (is_standard or filename.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key")))
+    return not (is_standard or is_generated(filename) or filename.startswith((_TORCH, _OURS, "<frozen")))
 
 
 def line_of(error: BaseException) -> str:

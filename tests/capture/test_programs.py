@@ -1,0 +1,112 @@
+"""Models as programs hold them: with closures, handles, converted parts and transforms."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import fxquant
+from fxquant.core.errors import FxQuantWarning
+from tests.support.checks import assert_matches, converted_on, prepared_on, rows_of
+from tests.support.nets import TinyResNet, conv, image, net, norm
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.features = nn.Sequential(conv(), nn.ReLU(), conv()), {}
+        for name in "02":
+            self.body.get_submodule(name).register_forward_hook(self.saving(name))
+
+    def saving(self, name):
+        def hook(module, args, output):
+            self.features[name] = output
+
+        return hook
+
+    def forward(self, x):
+        self.body(x)
+        return dict(self.features)
+
+
+@pytest.mark.filterwarnings("ignore:A hook on")
+@pytest.mark.parametrize("frontend", ["symbolic", "export"])
+def test_features_that_closures_collect(frontend):
+    model, x = Features().eval(), image(batch=8)
+    before = model(x)
+    quantized = converted_on(model, (x,), frontend=frontend)
+    assert model.features["0"] is before["0"]
+    assert_matches(model, quantized, (image(),))
+
+
+@pytest.mark.filterwarnings("ignore:.*train mode")
+def test_a_lambda_that_mentions_the_model_leaves_the_original_alone():
+    model = net(lambda m, x: m.steps[0](x), a=conv(), norm=norm(4)).train()
+    model.steps = [lambda x, layer=model.a: model.norm(layer(x))]
+    before, x = model.norm.running_mean.clone(), image()
+    quantized = converted_on(model, (x,))
+    assert torch.equal(model.norm.running_mean, before)
+    assert rows_of(quantized)["a"].fused == ("norm",)
+    assert_matches(model.eval(), quantized, (x,))
+
+
+def test_handles_that_cannot_be_copied():
+    model = net(lambda m, x: m.library.tanh(m.a(x)), a=conv(), library=torch, lock=threading.Lock())
+    assert_matches(model, converted_on(model, (x := image(),)), (x,))
+
+
+@pytest.mark.parametrize("frontend", ["symbolic", "export"])
+def test_the_caller_may_write_to_a_constant_output(frontend):
+    gain = nn.Parameter(torch.ones(3))
+    model = net(lambda m, x: (m.a(x), torch.tensor(1.0), (m.gain * 2).view(1, 3)), a=conv(), gain=gain)
+    quantized = converted_on(model, (x := image(),), frontend=frontend)
+    with torch.no_grad():
+        for output in quantized(x):
+            output.add_(5)
+    assert_matches(model, quantized, (x,))
+
+
+def test_a_model_with_a_converted_part(tmp_path):
+    x = image(3, batch=16)
+    model = nn.Sequential(converted_on(TinyResNet(), (x,)), nn.Linear(10, 4)).eval()
+    fxquant.save(quantized := converted_on(model, (x,)), tmp_path / "model")
+    assert fxquant.summary(quantized).int8_share == 1
+    assert_matches(model, fxquant.load(tmp_path / "model"), (x,))
+
+
+def test_torchvisions_normalisation_inside_a_model(tmp_path):
+    from torchvision import transforms
+
+    model = nn.Sequential(transforms.Normalize([0.4] * 4, [0.2] * 4), conv()).eval()
+    fxquant.save(converted_on(model, (image(batch=8),)), tmp_path / "model")
+    assert_matches(model, fxquant.load(tmp_path / "model"), (image(height=5),))
+
+
+def test_quantizing_under_autocast():
+    with torch.autocast("cpu"):
+        quantized = fxquant.quantize(TinyResNet(), [image(3)], progress=False)
+    assert fxquant.summary(quantized).int8_share == 1
+
+
+def test_a_hook_that_conversion_drops_is_warned_of():
+    prepared = prepared_on(nn.Sequential(conv()).eval(), (image(),))
+    prepared.get_submodule("0").register_forward_hook(lambda module, args, output: output * 2)
+    with pytest.warns(FxQuantWarning, match="A hook on 0 will not run"):
+        fxquant.convert_fx(prepared)
+
+
+def test_a_learned_attention_mask_of_zeros_is_trained():
+    def forward(m, x):
+        return nn.functional.scaled_dot_product_attention(m.a(x), x, x, m.bias)
+
+    model, x = net(forward, a=nn.Linear(8, 8), bias=nn.Parameter(torch.zeros(5, 5))), torch.randn(4, 5, 8)
+    prepared = fxquant.prepare_qat_fx(model.train(), None, (x,))
+    prepared(x).square().sum().backward()
+    assert prepared.bias.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_fused_model_can_be_scripted():
+    model, x = nn.Sequential(conv(), norm(4)).eval(), image()
+    torch.testing.assert_close(torch.jit.script(fxquant.fuse_fx(model))(x), model(x))
