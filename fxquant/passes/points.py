@@ -55,13 +55,12 @@ class _Placer:
         self.calls = calls
         self.static = {node: scheme for node, scheme in layers.items() if scheme.mode in ("auto", "static")}
         # The nodes of a fused group give one result, and nothing inside the group is rounded.
-        self.result = {link.node: match.last for match in matches.values() for link in match.links.values()}
-        self.inner = {
-            node
-            for layer, match in matches.items()
-            for node in (layer, *(link.node for link in match.links.values()))
-            if node is not match.last
+        self.result = {
+            node: match.last
+            for root, match in matches.items()
+            for node in (root, *(link.node for link in match.links.values()))
         }
+        self.inner = {node for node, last in self.result.items() if node is not last}
         self.points: dict[Node, list[Point]] = {}
         self.leads_to: dict[Node, Point] = {}
 
