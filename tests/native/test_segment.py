@@ -18,7 +18,7 @@ from tests.native.conftest import ALL_TARGETS
 
 
 def network():
-    """One conv for each algorithm, a residual, and a concatenation that its parts are written into."""
+    """One conv for each algorithm, residuals that may and may not be overwritten, and a concatenation."""
     torch.manual_seed(0)
     constants = {}
 
@@ -36,12 +36,13 @@ def network():
         conv("depthwise", ("dense",), (64, 1, 3, 3), groups=64),
         Cat(name="cat", inputs=("depthwise", "stem"), output="cat", axis=1),
         conv("narrow", ("cat",), (40, 128, 1, 1)),
-        conv("wide", ("narrow",), (64, 40, 1, 1)),
+        conv("own", ("narrow", "narrow"), (40, 40, 3, 3)),
+        conv("branch", ("own",), (16, 40, 1, 1)),
+        conv("over", ("branch", "own"), (40, 16, 3, 3)),
+        conv("wide", ("over",), (64, 40, 1, 1)),
         conv("y", ("wide",), (40, 64, 1, 1)),
     )
-    formats = dict.fromkeys(("stem", "dense", "depthwise", "cat", "narrow", "wide"), Quant(0.03, 0)) | {
-        "q": Quant(0.03, 128)
-    }
+    formats = {step.output: Quant(0.03, 0) for step in steps[1:-1]} | {"q": Quant(0.03, 128)}
     return Program(("x",), ("y",), steps, formats), constants
 
 

@@ -143,8 +143,10 @@ class Plan:
             return self._results.get(name, like).innermost_axis()
         return axis
 
-    def output(self, name: str, axis: int, dense: bool = False) -> View:
+    def output(self, name: str, axis: int, dense: bool = False, over: Sequence[View] = ()) -> View:
         """Memory for a step's result, with `axis` contiguous.
+
+        The kernel reads each view in `over` only where it is about to write, so the result may replace one.
 
         Unless `dense`, rows may lie further apart than their length: inside the concatenation that reads them.
         """
@@ -153,8 +155,15 @@ class Plan:
         shape, view = self.shapes[name], self._results.get(name)
         if view is None or view.itemsize == 1 or not (shape and view.is_dense(axis)):
             view = None if dense else self._place_in_cat(name, axis)
+        view = view or next((old for old in over if self._can_replace(old, name, axis)), None)
         is_cut = name in self._flow.cuts
         return self.alias(name, view or self._allocate(shape, axis, self._itemsize(name), self._now, is_cut))
+
+    def _can_replace(self, old: View, name: str, axis: int) -> bool:
+        """Writing to lines that were just read saves fetching others. The caller's tensors have no size."""
+        is_spent = old.buffer.size > 0 and old.buffer.last_use <= self._now
+        fits = old.shape == self.shapes[name] and old.itemsize == self._itemsize(name)
+        return is_spent and fits and old.is_dense(axis)
 
     def padded_output(self, name: str, axis: int, multiple: int) -> View:
         """Like a dense `output`, but with room for the last axis to be a `multiple` long."""

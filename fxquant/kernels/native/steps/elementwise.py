@@ -159,7 +159,9 @@ class ElementwiseKernel(StepKernel[Activate | Binary | Affine]):
         trailing = (1,) * (len(plan.shapes[step.output]) - 2) if isinstance(step, Affine) else ()
         inputs = [readable(plan, name, axis) for name in step.inputs]
         inputs += [constant_operand(address, (length, *trailing)) for address, length in self._vectors]
-        with writable(plan, step.output, axis) as output:
+        views = [operand.view for operand in inputs]
+        read_once = [a for a in views if all(a.buffer is not b.buffer or a == b for b in views)]
+        with writable(plan, step.output, axis, over=read_once) as output:
             launch_map(plan, output, inputs, axis, self._operation, step.activation)
 
     def _lane_axis(self, plan: Plan) -> int:

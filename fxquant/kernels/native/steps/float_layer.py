@@ -118,15 +118,13 @@ class FloatLayerKernel(BaseLayerKernel):
                 )
 
     def _finisher(self, plan: Plan) -> Words:
-        step, axis = self.step, self.axis
-        arguments = self._coefficients | self.residual_arguments(plan)
+        step, arguments = self.step, self._coefficients | self.result_arguments(plan)
         residual_itemsize = plan.view(step.inputs[1]).itemsize if len(step.inputs) > 1 else 0
-        y = plan.output(step.output, axis)
         rescales = arguments.get("inverse") is not None
-        ending = code.Ending(arguments["activation"], residual_itemsize, y.itemsize == 1, rescales)
-        return plan.resources.routine(code.finish_rows, ending).bind(
-            arguments | {"y": y.address, "y_pitch": y.pitch(axis)}
+        ending = code.Ending(
+            arguments["activation"], residual_itemsize, step.output in plan.formats, rescales
         )
+        return plan.resources.routine(code.finish_rows, ending).bind(arguments)
 
     def _launch(
         self, plan: Plan, gather: Routine, finish: Words, windows: int, arguments: dict[str, Any]

@@ -101,13 +101,11 @@ class LayerKernel(BaseLayerKernel):
         if not self._algorithms:
             self._pack(batch, output)
         source = self._dynamic.plan(plan) if self._dynamic else self._static_input(plan)
-        results = self.residual_arguments(plan)
         if self._pixels == 1:
-            y = plan.output(step.output, axis)
-            results |= {"y": y.address, "y_pitch": y.pitch(axis)}
+            results = self.result_arguments(plan)
         else:
             y, output = plan.padded_output(step.output, axis, self._pixels), self._merged_size(output)
-            results |= {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
+            results = {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
         before = self._padding or _leading_padding(step, plan.shapes)
 
         for algorithm, finishers in zip(self._algorithms, self._finishers, strict=True):

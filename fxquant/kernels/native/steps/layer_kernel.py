@@ -5,6 +5,7 @@ from typing import Any
 
 from fxquant.kernels import coefficients
 from fxquant.kernels.native.kernel import Resources, StepKernel, UnsupportedCall
+from fxquant.kernels.native.memory import View
 from fxquant.kernels.native.plan import Plan
 from fxquant.kernels.program import Program
 from fxquant.kernels.shapes import RULES
@@ -28,15 +29,24 @@ class BaseLayerKernel(StepKernel[Layer]):
     def channel_axis(self) -> int:
         return self.axis
 
-    def residual_arguments(self, plan: Plan) -> dict[str, Any]:
-        if len(self.step.inputs) == 1:
-            return {}
+    def result_arguments(self, plan: Plan) -> dict[str, Any]:
+        """Where the output goes, and where the residual lies if there is one."""
+        arguments: dict[str, Any] = {}
+        replaceable = []
+        if len(self.step.inputs) > 1:
+            residual = self._residual(plan)
+            arguments = {"residual": residual.address, "residual_pitch": residual.pitch(self.axis)}
+            if residual.buffer is not plan.rows(self.step.inputs[0], self.axis).buffer:
+                replaceable.append(residual)
+        y = plan.output(self.step.output, self.axis, over=replaceable)
+        return arguments | {"y": y.address, "y_pitch": y.pitch(self.axis)}
+
+    def _residual(self, plan: Plan) -> View:
         name, shape = self.step.inputs[1], plan.shapes[self.step.output]
         if shape != RULES[type(self.step)](self._without_residual, plan.shapes):
             raise UnsupportedCall  # The residual broadcasts the layer's result.
         if plan.shapes[name] == shape:
-            view = plan.rows(name, self.axis)
-        else:
-            view = plan.temporary(shape, self.axis, plan.view(name).itemsize)
-            plan.copy(plan.view(name).expanded(shape), view)
-        return {"residual": view.address, "residual_pitch": view.pitch(self.axis)}
+            return plan.rows(name, self.axis)
+        view = plan.temporary(shape, self.axis, plan.view(name).itemsize)
+        plan.copy(plan.view(name).expanded(shape), view)
+        return view

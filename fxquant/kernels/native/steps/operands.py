@@ -71,11 +71,13 @@ def as_rows(plan: Plan, name: str, axis: int) -> Operand:
 
 
 @contextmanager
-def writable(plan: Plan, name: str, axis: int, gain_allowed: bool = True) -> Iterator[Operand]:
+def writable(
+    plan: Plan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
+) -> Iterator[Operand]:
     """Where to write a value along `axis`. If a gain is in the way, it is a float temporary."""
     gained = gain_axis(plan, name)
     if gained is None or (gained == axis and gain_allowed):
-        yield Operand(name, plan.output(name, axis))
+        yield Operand(name, plan.output(name, axis, over=over))
     else:
         between = plan.temporary(plan.shapes[name], axis, 4)
         yield Operand(FLOAT, between)
