@@ -78,7 +78,13 @@ def convert_fx(
     )
     lowered: Any = lower_fx(reference, backend=backend)
     if keep_original_weights:
-        modules = {name_of(node): module_of(node) for node in reference.graph.nodes}
-        weights = {name: m.weight.detach() for name, m in modules.items() if isinstance(m, ReferenceLayer)}
-        lowered.original_weights_lookup = weights
+        lowered.original_weights_lookup = _float_weights(graph_module, reference)
     return lowered
+
+
+def _float_weights(prepared: GraphModule, reference: GraphModule) -> dict[str, Any]:
+    """A reference layer's own weight may be rounded already, unless it was trained."""
+    source = reference if prepared.meta.get("trains") else prepared
+    modules: Any = {name_of(node): module_of(node) for node in source.graph.nodes}
+    names = (name_of(node) for node in reference.graph.nodes if isinstance(module_of(node), ReferenceLayer))
+    return {name: modules[name].weight.detach().clone() for name in names}

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.conditions import Condition, check_inputs, first_failure
@@ -131,7 +133,12 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
     log, outputs = GuardLog(), []
 
     def call(module: nn.Module, fakes: Sequence[Any]) -> list[Any]:
-        with log.watching(fakes), shadowed_builtins(module, {"len": _length}), _recurrences(module):
+        with (
+            log.watching(fakes),
+            shadowed_builtins(module, {"len": _length}),
+            _recurrences(module),
+            _PoolsInTwoAxes(),
+        ):
             outputs.append(boundary.call(module, fakes))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
@@ -151,6 +158,28 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
 def _recurrences(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     is_recurrent = any(isinstance(module, nn.LSTM | nn.GRU) for module in model.modules())
     return rolled_recurrences() if is_recurrent else contextlib.nullcontext()
+
+
+class _PoolsInTwoAxes(TorchFunctionMode):
+    """torch's 1-d max pool reads plain sizes, which would fix the length. Its 2-d one does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_pool = func in (torch.max_pool1d, F.max_pool1d) and not (kwargs or {}).get("return_indices")
+        return (_max_pool1d if is_pool else func)(*args, **(kwargs or {}))
+
+
+def _max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> torch.Tensor:
+    window = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    pairs: Any = [(unit, own[0] if isinstance(own, tuple | list) else own) for unit, own in window]
+    return torch.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).select(-2, 0)  # type: ignore[call-arg]
 
 
 def _length(value: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import nn
 
 from fxquant.core.errors import ConfigError, FxQuantError
 from fxquant.core.torch_private.graphs import write_counts
+from fxquant.core.torch_private.modules import buffer_table
 from fxquant.graph.state import StateError
 from fxquant.kernels import codec, library
 from fxquant.kernels.executor import Executable
@@ -84,7 +85,7 @@ class Region(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.missing_range is not None:
             raise uncalibrated_error(self.missing_range)
-        buffers: Any = self._buffers
+        buffers = buffer_table(self)
         is_traced = torch.compiler.is_compiling() or type(next(iter(buffers.values()), None)) not in _PLAIN
         return tuple(library.run(self._executable if is_traced else self.executable, inputs, buffers))
 
@@ -146,13 +147,13 @@ class Region(nn.Module):
 
     def _install(self, program: Program, constants: Constants) -> None:
         executable = Executable(program, constants, self.backend)
-        self._buffers.clear()
+        buffer_table(self).clear()
         for name, tensor in constants.items():
             self.register_buffer(name, tensor)
         self._executable, self._stamp = executable, self._current_stamp()
 
     def _current_stamp(self) -> tuple[list[int], list[int]]:
-        tensors: Any = self._buffers.values()
+        tensors = buffer_table(self).values()
         return list(map(id, tensors)), write_counts(tensors)
 
     def __prepare_scriptable__(self) -> None:

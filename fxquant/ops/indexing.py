@@ -130,9 +130,7 @@ class Split(KernelOp):
     def normalise(self, call: Call) -> None:
         """Pieces that are picked by number become slices."""
         pieces = list(call.node.users)
-        by_number = all(
-            p.target is operator.getitem and type(p.args[1]) is int and p.args[1] >= 0 for p in pieces
-        )
+        by_number = all(p.target is operator.getitem and type(p.args[1]) is int for p in pieces)
         is_plain = tensor_of(call["input"]) and call.node.all_input_nodes == [call["input"]]
         if by_number and is_plain and not any(facts(piece).effect for piece in pieces):
             for piece in pieces:
@@ -146,15 +144,18 @@ class Split(KernelOp):
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: torch.chunk(x, 3, 2)[1] + x.chunk(3, dim=2)[2])
         yield Sample(lambda x: torch.split(x, 3, 1)[1] + x.split([1, 3], 1)[0])
-        yield Sample(lambda x: torch.unbind(x, 2)[1] + x.unbind(-1)[4])
+        yield Sample(lambda x: x.split(3, 1)[-1] * x.split([2, 1, 1], 1)[-2] + x.chunk(3, 1)[-2])
+        yield Sample(lambda x: torch.unbind(x, 2)[1] + x.unbind(-1)[-2])
 
 
 def _piece(x: Any, index: int, settings: dict[str, Any]) -> Any:
-    axis = settings["dim"]
+    axis, size = settings["dim"], settings.get("sizes")
+    if isinstance(size, tuple | list):
+        start = sum(size[:index])
+        return aten.slice.Tensor(x, axis, start, start + size[index])
     if "chunks" in settings:
         size = (x.size(axis) + (settings["chunks"] - 1)) // settings["chunks"]
-        return aten.slice.Tensor(x, axis, size * index, size * (index + 1))
-    if "sizes" not in settings:
+    if size is None:
         return torch.select(x, axis, index)
-    sizes = [settings["sizes"]] * (index + 1) if isinstance(settings["sizes"], int) else settings["sizes"]
-    return aten.slice.Tensor(x, axis, sum(sizes[:index]), sum(sizes[: index + 1]))
+    place = index if index >= 0 else (x.size(axis) - 1) // size + (index + 1)
+    return aten.slice.Tensor(x, axis, size * place, size * (place + 1))

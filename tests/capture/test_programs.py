@@ -110,3 +110,17 @@ def test_a_learned_attention_mask_of_zeros_is_trained():
 def test_a_fused_model_can_be_scripted():
     model, x = nn.Sequential(conv(), norm(4)).eval(), image()
     torch.testing.assert_close(torch.jit.script(fxquant.fuse_fx(model))(x), model(x))
+
+
+def test_an_exported_pool_of_one_axis_takes_any_length():
+    pool = nn.MaxPool1d(3, 2, ceil_mode=True)
+    model = net(lambda m, x: nn.functional.max_pool1d(m.pool(m.a(x)), 2), a=nn.Conv1d(2, 2, 1), pool=pool)
+    quantized = converted_on(model, (torch.randn(8, 2, 14),), frontend="export")
+    assert rows_of(quantized)["pool"].op == "max_pool"
+    assert_matches(model, quantized, (torch.randn(3, 2, 21),))
+
+
+def test_original_weights_are_the_float_ones():
+    model = nn.Sequential(conv(3, 8)).eval()
+    quantized = fxquant.convert_fx(prepared_on(model, (image(3),)), keep_original_weights=True)
+    assert torch.equal(quantized.original_weights_lookup["0"], model[0].weight)

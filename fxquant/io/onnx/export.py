@@ -45,7 +45,7 @@ def export_onnx(
     """
     for package in ("onnx", "onnxscript"):
         if importlib.util.find_spec(package) is None:
-            raise ExportError(f"export_onnx needs the package {package}. Run: pip install 'fxquant[onnx]'")
+            raise ExportError(f"export_onnx needs the package {package}. Run: pip install onnx onnxscript")
     from fxquant.io.onnx import protos
 
     if calibration is not None and not quantize_outputs:
