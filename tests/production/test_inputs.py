@@ -6,7 +6,7 @@ from torch import nn
 
 import fxquant
 from tests.support.checks import assert_matches, converted_on, sqnr
-from tests.support.nets import conv, image
+from tests.support.nets import conv, image, net
 
 
 def unaligned(x):
@@ -68,3 +68,18 @@ def test_infinity_saturates_and_nan_stays_in_its_sample(backend):
     assert torch.equal(quantized(infinite), quantized(large))
     assert torch.equal(quantized(missing).isnan(), model(missing).isnan())
     assert torch.equal(quantized(missing)[1], quantized(x)[1])
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d((3, 2), (3, 5), (1, 0), (1, 2), ceil_mode=True),
+        nn.AvgPool2d((2, 3), (2, 2), (1, 1), ceil_mode=True),
+    ],
+)
+def test_an_exported_pool_with_ceil_mode_takes_every_size(pool):
+    # The sizes are read back, so that the graph's own arithmetic on them is checked too.
+    model = net(lambda m, x: (y := m.pool(m.a(x))).reshape(-1, y.shape[2] * y.shape[3]), a=conv(), pool=pool)
+    quantized = converted_on(model, (image(4, 14, 14),), frontend="export")
+    for size in range(5, 16):
+        assert_matches(model, quantized, (image(4, size, 20 - size),))

@@ -30,11 +30,31 @@ def export_settings() -> Iterator[None]:
     FakeTensor.contiguous = _contiguous  # type: ignore[method-assign, assignment]
     FakeTensor.data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
     try:
-        with shapes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with shapes.patch(backed_size_oblivious=True), _pool_sizes_without_guards():  # type: ignore[attr-defined]
             yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = before
         del FakeTensor.contiguous, FakeTensor.data
+
+
+@contextlib.contextmanager
+def _pool_sizes_without_guards() -> Iterator[None]:
+    """With `ceil_mode`, torch asks whether the last window starts in the padding, which would refuse sizes."""
+    from torch import _meta_registrations as shapes
+
+    original = shapes.pooling_output_shape_pad_lr
+
+    def size(length: Any, kernel: int, left: int, right: int, stride: int, dilation: int, ceil: bool) -> Any:
+        # Only then can the answer vary, and then there is a window for every start before the right padding.
+        if ceil and stride + right > dilation * (kernel - 1) + 1:
+            return (length + left + stride - 1) // stride
+        return original(length, kernel, left, right, stride, dilation, ceil)
+
+    shapes.pooling_output_shape_pad_lr = size  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        shapes.pooling_output_shape_pad_lr = original
 
 
 @contextlib.contextmanager
