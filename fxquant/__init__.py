@@ -6,7 +6,8 @@ import typing as _typing
 
 import torch as _torch
 
-# Exported and traced models need the op `fxquant::run` before any name is asked for.
+# Exported and traced models need the op `fxquant::run` and an output type before any name is asked for.
+import fxquant.core.output as _output  # noqa: F401
 import fxquant.kernels.library as _library  # noqa: F401
 
 __version__ = "0.1.0"
