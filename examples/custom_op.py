@@ -14,6 +14,7 @@ import fxquant
 from fxquant.extend import (
     KernelOp,
     Operands,
+    Sample,
     Spelling,
     Step,
     onnx_form,
@@ -45,6 +46,9 @@ class PixelShuffle(KernelOp):
 
     def step(self, call: Any, build: Any) -> Shuffle:
         return Shuffle(**build.common(call["input"]), factor=setting(call, "upscale_factor"))
+
+    def samples(self) -> list[Sample]:
+        return [Sample(nn.PixelShuffle, 2), Sample(F.pixel_shuffle, upscale_factor=2)]
 
 
 @shape_rule(Shuffle)

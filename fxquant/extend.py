@@ -1,4 +1,4 @@
-"""What it takes to add an op from outside the package. `examples/custom_op.py` uses all of it."""
+"""What it takes to add an op from outside the package. `examples/custom_op.py` shows how."""
 
 from fxquant.graph.registry import Spelling, register_op
 from fxquant.io.onnx import onnx_form
@@ -7,10 +7,12 @@ from fxquant.kernels.program import Step
 from fxquant.kernels.shapes import shape_rule
 from fxquant.ops.base import KernelOp, Operands, setting
 from fxquant.ops.builder import Unsupported
+from fxquant.ops.samples import Sample
 
 __all__ = [
     "KernelOp",
     "Operands",
+    "Sample",
     "Spelling",
     "Step",
     "Unsupported",

@@ -19,7 +19,7 @@ import torch
 
 import fxquant
 from tests.support.checks import sqnr
-from tests.support.random_nets import RandomNet
+from tests.support.random_nets import RandomNet, channels_last
 
 QUICK_SEEDS = 25
 
@@ -38,6 +38,9 @@ def check_network(seed, folder):
     frontend = dice.choice(["auto"] * 9 + ["export"])
     mapping = fxquant.get_default_qconfig_mapping(mode=mode)
     prepared = fxquant.prepare_fx(model, mapping, (example,), frontend=frontend)
+    if prepared.meta["frontend"] == "export" and depends_on_layout(model, other):
+        # A limit in docs/models.md: an exported graph copies where the model did for the example's layout.
+        other = other.contiguous() if example.is_contiguous() else channels_last(other)
     with warnings.catch_warnings(action="ignore", category=fxquant.FxQuantWarning):
         restored = fxquant.convert_fx(prepared)  # not calibrated, until it is given a state_dict
     for x in (example, other):
@@ -64,6 +67,12 @@ def check_network(seed, folder):
             assert_near(in_portable, in_native, 30)
         else:
             torch.testing.assert_close(in_native, in_portable, rtol=0, atol=0)
+
+
+def depends_on_layout(model, x):
+    """It does if it writes to a result of `contiguous()`, which is a copy in only one of the layouts."""
+    pairs = zip(run(model, x.contiguous()), run(model, channels_last(x)), strict=True)
+    return not all(torch.allclose(a, b, rtol=1e-4, atol=1e-4) for a, b in pairs)
 
 
 def reloaded(model, folder):

@@ -85,7 +85,7 @@ def _quantize(commands: Any) -> argparse.ArgumentParser:
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
     add("--onnx", type=Path, metavar="FILE", help="also export to ONNX")
     _add_config(parser)
-    add("--recipe", default="default", metavar="NAME", help="default, or accurate, which takes longer")
+    add("--recipe", choices=("default", "accurate"), default="default", help="accurate takes longer")
     add(
         "--eval-data", type=Path, metavar="PATH", help="check on this (default: what calibration leaves over)"
     )

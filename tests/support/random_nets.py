@@ -11,6 +11,10 @@ import fxquant
 from tests.support.nets import norm
 
 
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 class RandomNet(nn.Module):
     """Each instruction reads earlier values and appends one, or writes to one in place."""
 
@@ -47,7 +51,7 @@ class RandomNet(nn.Module):
         if self.rank < 3 and self.dice.random() < 0.15:  # long enough for several tiles and tasks
             sizes[self.dice.randrange(self.rank)] = self.dice.randint(30, 70)
         x = torch.randn(batch or self.dice.randint(1, 3), self.width, *sizes)
-        return x.movedim(1, -1).contiguous().movedim(-1, 1) if self.dice.random() < 0.25 else x
+        return channels_last(x) if self.dice.random() < 0.25 else x
 
     def forward(self, x):
         values = [x]
