@@ -60,9 +60,10 @@ def _run_recipe(recipe: str, split: Split) -> dict[str, float]:
     wall, cpu = time.perf_counter(), time.process_time()
     quantized = fxquant.quantize(model, batches, recipe=recipe, progress=sys.stderr.isatty())
     costs = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
-    torch.save(quantized, split.folder / f"recipe-{recipe}.pt")
-    share = fxquant.summary(quantized).int8_share
-    return {**_score(_logits(quantized, split), split), **costs, "int8_share": share}
+    fxquant.save(quantized, split.folder / f"{recipe}.fxq")
+    logits = _logits(quantized, split)
+    torch.save(logits, split.folder / f"logits-{recipe}.pt")
+    return {**_score(logits, split), **costs, "int8_share": fxquant.summary(quantized).int8_share}
 
 
 def measure(split: Split, names: list[str]) -> dict[str, dict[str, float]]:

@@ -125,7 +125,8 @@ class Refinement:
         inputs = []
         for (site, mode), layers in sharing.items():
             if all(layer.scheme.tunable and layer.record.is_usable for layer in layers):
-                channels = channels_of(site, shape_of(layers[0].call["input"]), None)
+                headroom = self._decisions.headroom.get(site.name, 1.0)
+                channels = channels_of(site, shape_of(layers[0].call["input"]), None, headroom)
                 if channels is not None:
                     inputs.append(
                         SharedInput(layers, site, channels, site.name if mode == "static" else None)

@@ -11,8 +11,9 @@ from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.registry import Call
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.statistics import ChannelStatistics
+from fxquant.passes.balanced_rounding import balanced_values
 from fxquant.passes.decisions import LayerChoice
-from fxquant.passes.noise import TINY, column_power
+from fxquant.passes.noise import TINY, RowSample, column_power
 from fxquant.passes.quantize_weights import correctable_rows, weight_grid
 
 _MEASURED_ROWS = 192
@@ -32,13 +33,13 @@ class Trial:
     def __init__(self, layer: Layer) -> None:
         self.layer, record = layer, layer.record
         self._rows = layer.call.op.rows(layer.call.module)
-        indices = torch.arange(len(self._rows), device=self._rows.device).view(record.groups, -1)
-        self._chosen = indices[:, :: math.ceil(indices.shape[1] / _MEASURED_ROWS)]
+        sample = RowSample(layer.call, _MEASURED_ROWS)
+        self._chosen = sample.indices
         self._weight, self._patches = self._rows[self._chosen], record.held_out.contiguous()
         self._output = self._patches @ self._weight.mT
         spread = (record.variance + record.mean.square() / 16)[:, None]
         power = self._output.var(1, correction=0) + (self._weight.square() * spread).sum(2) / 4
-        self._importance = torch.where(power > torch.finfo(power.dtype).tiny, 1 / power, 0)
+        self._importance = sample.importance(power)
         by_column = self._rows.reshape(record.groups, -1, record.columns, 1)
         self._column_power = column_power(by_column, spread.flatten().cpu().double())
 
@@ -58,7 +59,7 @@ class Trial:
         if choice.input_mean is not None:
             shift = (choice.input_mean.to(gain)[:, None] * gain) @ weight_error.mT
             output -= shift * correctable_rows(self.layer.call)[self._chosen][:, None]
-        return float(((output - self._output).square().mean(1) * self._importance).mean())
+        return float(((output - self._output).square().mean(1) * self._importance).sum(1).mean())
 
     def clipping_risk(
         self, seen: ChannelStatistics, gain: torch.Tensor | None, grid: ActivationQParams
@@ -88,7 +89,10 @@ class Trial:
         if self.layer.scheme.tunable:
             rows = scaled.flatten(0, 1)
             grid = weight_grid(self.layer.call, self.layer.scheme, rows, None)
-            return grid.dequantize(grid.quantize(rows)).view_as(scaled)
+            balanced = (
+                None if choice.input_mean is None else balanced_values(self.layer.call.module, rows, grid)
+            )
+            return grid.dequantize(grid.quantize(rows) if balanced is None else balanced).view_as(scaled)
         # Another observer may share one scale among all the rows.
         grid = weight_grid(self.layer.call, self.layer.scheme, self._rows, None)
         return grid.dequantize(grid.quantize(self._rows))[self._chosen]

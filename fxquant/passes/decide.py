@@ -27,7 +27,8 @@ LEAST_COSTLY_BENEFIT = 4.0
 """The same where it has a price: a value that is stored in float for longer, or a second copy of a weight."""
 SAFE_INPUT_ERROR = 10**-3.78
 """A linear is static if rounding its input errs by less than this share of its output's power."""
-LEAST_DYNAMIC_BENEFIT = 1.25
+LEAST_DYNAMIC_BENEFIT = 2.5
+"""A dynamic range takes time, so it must divide that error by this much."""
 FEWEST_STEPS = {"linear": 3.0, "conv": 3.0}
 """A static grid is ruined if nine in ten values lie within so many steps of zero. Convs gain less and pay more."""
 
@@ -76,6 +77,7 @@ class _Decider:
         self.schemes = {name: group.scheme for name, group in plan.groups.items()}
         self.calls = {name: layer_call(nodes[name]) for name in plan.groups}
         self.is_calibrated = any(site.has_data for site in sites.values())
+        self.most_rows_seen = max(map(_rows_seen, sites.values()), default=0)
         self.weight_uses = Counter(call.module.weight.data_ptr() for call in self.calls.values())
 
     def choose_without_range(self, point: Point, names: list[str]) -> None:
@@ -95,9 +97,12 @@ class _Decider:
         site = self.sites[point.name]
         grid, gain = site.qparams(), None
         choices = dict.fromkeys(names, LayerChoice("static"))
+        first, shape = self.calls[names[0]], shape_of(self.nodes[point.value])
+        headroom = self._headroom(site, positions_in(shape, first.op.channel_axis(first.module)))
+        self.decisions.headroom[point.name] = headroom
         # What sticks out of a linear's input is often what the model relies on most, so none of it is clipped.
-        may_clip = not self.calls[names[0]].op.can_be_dynamic_by_default
-        channels = channels_of(site, shape_of(self.nodes[point.value]), grid if may_clip else None)
+        may_clip = not first.op.can_be_dynamic_by_default and headroom == 1
+        channels = channels_of(site, shape, grid if may_clip else None, headroom)
         if channels is not None and all(self.schemes[name].tunable for name in names):
             readers = [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in names]
             benefit = LEAST_COSTLY_BENEFIT if self._gain_is_costly(point, names) else LEAST_BENEFIT
@@ -143,6 +148,14 @@ class _Decider:
         evened = "" if static.gain is None else " once its channels are evened out"
         return LayerChoice("static", f"its input fits one range{evened}", static.gain)
 
+    def _headroom(self, site: ObserverSite, positions: int) -> float:
+        """The factor by which a range exceeds what was seen. Only a pooled value, as in a head or a gate, gets any.
+
+        It has one number per channel and sample, so a few samples show little of its range.
+        """
+        seen = _rows_seen(site)
+        return min(1 + 8 / seen, 2) if positions == 1 and 0 < seen < self.most_rows_seen else 1
+
     def _gain_is_costly(self, point: Point, names: list[str]) -> bool:
         is_tied = any(self.weight_uses[self.calls[name].module.weight.data_ptr()] > 1 for name in names)
         return is_tied or is_only_moved(self.nodes[point.value])
@@ -152,6 +165,11 @@ class _Decider:
     ) -> None:
         if static := tuple(name for name in names if self.decisions.layers[name].mode == "static"):
             self.decisions.roundings[point.name] = Rounding(point, grid, static, gain)
+
+
+def _rows_seen(site: ObserverSite) -> int:
+    """How many pixels, tokens or vectors calibration showed to it."""
+    return int(site.channels.count.max()) if site.has_data and site.channel_axis is not None else 0
 
 
 def _is_tiny(weight: torch.Tensor) -> bool:

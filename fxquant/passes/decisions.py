@@ -16,7 +16,10 @@ class LayerChoice:
     input_gain: torch.Tensor | None = None
     """A factor per input channel that is applied before rounding, and divided out of the weight."""
     input_mean: torch.Tensor | None = None
-    """The mean of what each column of the weight multiplies, as (groups, columns), for bias correction."""
+    """The mean of what each column of the weight multiplies, as (groups, columns), for bias correction.
+
+    A conv that has one is also rounded in balance, unless `rounded` says otherwise.
+    """
     rounded: tuple[torch.Tensor, WeightQParams] | None = None
     """The int8 rows and their grid, where they are not simply the nearest to the weight over the gain."""
     refined_by: tuple[str, ...] = ()
@@ -41,6 +44,8 @@ class Decisions:
 
     layers: dict[str, LayerChoice] = field(default_factory=dict)
     roundings: dict[str, Rounding] = field(default_factory=dict)
+    headroom: dict[str, float] = field(default_factory=dict)
+    """By the points' names too: the factor by which a range may exceed all that was seen."""
     notes: dict[str, str] = field(default_factory=dict)
     unreached: list[str] = field(default_factory=list)
     """The user's names for the layers that stay in float for want of statistics."""

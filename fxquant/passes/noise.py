@@ -1,7 +1,8 @@
 """Predicts the error that rounding adds to a layer's output, from channel statistics and weights alone.
 
 Errors are shares of each output channel's power, averaged over the channels, so they do not change when
-a channel is rescaled. Gains come as (candidates, channels), and errors as one number per candidate.
+a channel is rescaled; but see `RowSample`. Gains come as (candidates, channels), and errors as one number per
+candidate.
 """
 
 import math
@@ -18,8 +19,12 @@ from fxquant.observers.statistics import ChannelStatistics
 
 TINY = 1e-100
 _SAMPLED_ROWS = 64
+_COARSEST_ROWS = 8
+_LOUDEST_ROW = 4.0
 _TYPICAL_PEAK = 3.0
 """In standard deviations: how far the channels reach within one token."""
+_TYPICAL_SPIKE = 0.7
+"""As a share of the largest that was seen."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,17 @@ class Channels:
     variance: torch.Tensor
     inexact: torch.Tensor
     """An estimate of the share of values that are not zero, and so have a rounding error."""
+    reach: torch.Tensor
+    """(2, channels): how far the values that were seen went above the mean, and below it."""
 
     @classmethod
-    def of(cls, seen: ChannelStatistics, grid: ActivationQParams | None, positions: int) -> Self:
-        """`positions` counts the pixels or tokens of one sample. No range exceeds `grid`, or all that was seen."""
+    def of(
+        cls, seen: ChannelStatistics, grid: ActivationQParams | None, positions: int, headroom: float
+    ) -> Self:
+        """`positions` counts the pixels or tokens of one sample.
+
+        No range exceeds `grid`, or `headroom` times all that was seen.
+        """
         low, high, mean = seen.minimum.double(), seen.maximum.double(), seen.mean.double()
         power, peak = seen.mean_square.double(), torch.maximum(high, -low)
         # A channel whose power lies in a few spikes, or that was seen on few samples, may go much further.
@@ -45,14 +57,15 @@ class Channels:
         samples = (seen.count / positions).clamp(min=1)
         room = peak * (3 / samples.sqrt() + 4 / spikes.square() + 16 / seen.count)
         room = torch.where(spikes > 0, room, math.inf)
-        least, greatest = min(float(low.min()), 0), max(float(high.max()), 0)
+        least, greatest = headroom * min(float(low.min()), 0), headroom * max(float(high.max()), 0)
         if grid is not None:
             # Its short side is no limit: what the large channels' grid drops there may be all of a small one.
             reach = max(grid.zero_point - grid.qmin, grid.qmax - grid.zero_point) * grid.scale
             least, greatest = max(least, -reach), min(greatest, reach)
         inexact = torch.where(low >= 0, (1.7 * mean.square() / power.clamp(min=TINY)).clamp(max=1), 1.0)
         variance = (power - mean.square()).clamp(min=0) + power.mean() / seen.count.clamp(min=1)
-        return cls((low - room).clamp(least, 0), (high + room).clamp(0, greatest), mean, variance, inexact)
+        limits = (low - room).clamp(least, 0), (high + room).clamp(0, greatest)
+        return cls(*limits, mean, variance, inexact, torch.stack((high - mean, mean - low)))
 
     @property
     def width(self) -> torch.Tensor:
@@ -68,9 +81,16 @@ class Channels:
         return ((gains * self.high).amax(-1) - (gains * self.low).amin(-1)) / 255
 
     def dynamic_step(self, gains: torch.Tensor) -> torch.Tensor:
-        reach = _TYPICAL_PEAK * self.variance.sqrt()
-        low, high = (self.mean - reach).clamp(min=self.low), (self.mean + reach).clamp(max=self.high)
-        return ((gains * high).amax(-1).clamp(min=0) - (gains * low).amin(-1).clamp(max=0)) / 255
+        """Its root mean square. A channel widens only the tokens in which it spikes, which its variance counts."""
+        spikes = _TYPICAL_SPIKE * self.reach
+        chance = (self.variance / spikes.square().sum(0).clamp(min=TINY)).clamp(max=1)
+        resting = torch.stack((self.mean, -self.mean))[:, None]
+        floor = (gains * resting).amax(-1, keepdim=True).clamp(min=0)
+        heights, order = (gains * (resting + spikes[:, None])).maximum(floor).sort(descending=True)
+        none_yet = (1 - chance[order]).cumprod(-1)
+        is_highest = -none_yet.diff(prepend=torch.ones_like(floor))
+        mean_square = (is_highest * heights.square()).sum(-1) + none_yet[..., -1] * floor[..., 0].square()
+        return mean_square.sqrt().sum(0) / 255
 
     def grid(self, gain: torch.Tensor) -> ActivationQParams:
         """The grid that holds every channel's range after `gain`."""
@@ -83,12 +103,14 @@ def positions_in(shape: Sequence[int], axis: int) -> int:
     return max(math.prod(shape[1:]) // max(shape[axis], 1), 1)
 
 
-def channels_of(site: ObserverSite, shape: Sequence[int], grid: ActivationQParams | None) -> Channels | None:
+def channels_of(
+    site: ObserverSite, shape: Sequence[int], grid: ActivationQParams | None, headroom: float = 1.0
+) -> Channels | None:
     """For a value of the example's `shape`. None if the statistics say nothing about single channels."""
     axis, seen = site.channel_axis, site.channels
     if axis is None or -axis > len(shape) or len(seen.count) != shape[axis]:
         return None
-    channels = Channels.of(seen, grid, positions_in(shape, axis))
+    channels = Channels.of(seen, grid, positions_in(shape, axis), headroom)
     # Beyond these, float32 would not hold the squares, or the gains' products.
     return channels if 1e-12 < float(channels.width.max()) < 1e15 else None
 
@@ -104,6 +126,35 @@ def column_power(rows: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
     return (importance.mT @ energy).flatten().cpu().double() / unit
 
 
+class RowSample:
+    """About `count` rows of each group, which stand for all the rows of a weight.
+
+    A transformer's linears have a few rows with huge weights, whose coarse grids cause most of the error. It
+    reaches every channel through the next norm. So those rows are always taken, and are not excused for being loud.
+    """
+
+    def __init__(self, call: Call, count: int) -> None:
+        rows, self._is_linear = call.op.rows(call.module), call.module.weight.dim() == 2
+        every = torch.arange(len(rows), device=rows.device).view(call.op.groups(call.module), -1)
+        self.indices = every[:, :: math.ceil(every.shape[1] / count)]
+        """(groups, rows)."""
+        self.shares = torch.full(self.indices.shape[1:], 1 / self.indices.shape[1], device=rows.device)
+        """How much of the weight each stands for."""
+        if self._is_linear and len(rows) > count:
+            coarsest = torch.maximum(rows.amax(1), -rows.amin(1)).topk(_COARSEST_ROWS).indices
+            others = self.indices[~torch.isin(self.indices, coarsest)]
+            self.indices = torch.cat((coarsest, others))[None]
+            self.shares = torch.full(self.indices.shape[1:], 1 / len(rows), device=rows.device)
+            self.shares[_COARSEST_ROWS:] *= (len(rows) - _COARSEST_ROWS) / len(others)
+
+    def importance(self, power: torch.Tensor) -> torch.Tensor:
+        """What a unit of squared error counts in each row, given the (groups, rows) power of their outputs."""
+        is_live = power > max(TINY, torch.finfo(power.dtype).tiny)
+        if self._is_linear and is_live.any():
+            power = power.minimum(_LOUDEST_ROW * power[is_live].median())
+        return torch.where(is_live, self.shares.to(power) / power, 0)
+
+
 class Reader:
     """What a layer's weight makes of errors in its input, and in itself."""
 
@@ -112,10 +163,10 @@ class Reader:
         rows, power = call.op.rows(call.module), channels.variance + channels.mean.square() / 16
         rows = rows.reshape(groups, len(rows) // groups, len(power) // groups, -1)
         self.column_power = column_power(rows, power)
-        squares = rows[:, :: math.ceil(rows.shape[1] / _SAMPLED_ROWS)].cpu().double().square()
-        output = squares.sum(3) @ power.view(groups, -1, 1)
-        importance = torch.where(output > TINY, rows.shape[3] / (2 ** (bits - 1) - 1) ** 2 / output, 0)
-        self._step_squares = squares.amax(3) * importance
+        sample = RowSample(call, _SAMPLED_ROWS)
+        squares = rows.flatten(0, 1)[sample.indices].cpu().double().square()
+        importance = sample.importance((squares.sum(3) @ power.view(groups, -1, 1))[..., 0])[..., None]
+        self._step_squares = squares.amax(3) * importance * (rows.shape[3] / (2 ** (bits - 1) - 1) ** 2)
 
     def input_error(self, gains: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
         known = self.channels
@@ -126,6 +177,6 @@ class Reader:
     def weight_error(self, gains: torch.Tensor) -> torch.Tensor:
         """Bias correction takes away the part that is due to the input's mean."""
         squares = gains.square().unflatten(1, (len(self._step_squares), 1, -1))
-        steps = torch.stack([(self._step_squares / square).amax(2).mean(1) for square in squares])
+        steps = torch.stack([(self._step_squares / square).amax(2).sum(1) for square in squares])
         power = (squares * self.channels.variance.view(squares.shape[1:])).sum((2, 3))
         return (steps * power).mean(1) / 12

@@ -12,6 +12,7 @@ from fxquant.core.qparams import WeightQParams
 from fxquant.graph.facts import name_of, shape_of
 from fxquant.graph.registry import Call
 from fxquant.observers.weights import weight_qparams
+from fxquant.passes.balanced_rounding import balanced_values
 from fxquant.passes.decisions import LayerChoice
 
 _LARGEST_BIAS = 2.0**30
@@ -59,6 +60,8 @@ def reference_layer(
     op, module, gain = call.op, call.module, choice.input_gain
     rows, groups = over_gain(call, gain), op.groups(module)
     values, grid = choice.rounded or (None, weight_grid(call, scheme, rows, input_scale))
+    if values is None and choice.input_mean is not None:
+        values = balanced_values(module, rows, grid)
     layer = op.reference_class(module).from_float(module, grid, input_gain=gain)
     if values is None and choice.input_mean is None:
         return layer

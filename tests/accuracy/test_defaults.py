@@ -4,6 +4,8 @@ from torch import nn
 
 import fxquant
 from fxquant.nn.rounding import StaticRounding
+from fxquant.observers.site import ObserverSite
+from fxquant.passes.noise import channels_of
 from tests.support.checks import prepared_on, rows_of, sqnr
 from tests.support.nets import net
 from tests.support.planted import images, mlp, quality, unbalanced
@@ -119,3 +121,78 @@ def test_a_users_qconfig_is_honoured_as_written():
 def test_any_magnitude_stays_finite(size, recipe):
     model, batches = unbalanced(spread=3), [x * size for x in images(2)]
     assert quality(model, quantize(model, batches, recipe=recipe), batches[0]) > 25
+
+
+def smooth(*shape):
+    """Noise in which neighbouring positions are alike, as in a photograph."""
+    x = torch.randn(shape)
+    for axis in range(2, len(shape)):
+        x = sum(x.roll(shift, axis) for shift in range(8))
+    return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(3, 32, 7, 2, bias=False), (4, 3, 32, 32)),
+        (nn.Conv2d(64, 64, 3, groups=64, bias=False), (4, 64, 16, 16)),
+        (nn.Conv1d(8, 32, 5, bias=False), (16, 8, 64)),
+        (nn.Conv3d(2, 32, (2, 3, 3), bias=False), (4, 2, 12, 12, 12)),
+        (nn.ConvTranspose2d(8, 32, (4, 6), 2, groups=2, bias=False), (4, 8, 16, 16)),
+    ],
+)
+@torch.no_grad()
+def test_a_kernels_rounding_errors_cancel(layer, shape):
+    model, x, noise = nn.Sequential(layer), smooth(*shape), torch.randn(shape)
+    balanced, nearest = (
+        fxquant.convert_to_reference_fx(prepared_on(model, (x,), mapping)).get_submodule("0")
+        for mapping in (None, as_written())
+    )
+    balanced.bias = None
+    assert (balanced.int_weight().int() - nearest.int_weight()).abs().max() == 1
+    assert quality(layer, balanced, x) > quality(layer, nearest, x) + 2
+    assert quality(layer, balanced, noise) > quality(layer, nearest, noise) - 1
+
+
+def test_pruned_weights_stay_zero():
+    model = nn.Sequential(nn.Conv2d(4, 16, 3))
+    pruned = torch.rand(16, 4, 3, 3) < 0.5
+    model[0].weight.data[pruned] = 0
+    reference = fxquant.convert_to_reference_fx(prepared_on(model, (smooth(4, 4, 16, 16),)))
+    assert not reference.get_submodule("0").int_weight()[pruned].any()
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+@pytest.mark.parametrize("mode", ["auto", "static"])
+@pytest.mark.parametrize("head", [nn.Conv2d(16, 8, 1), nn.Sequential(nn.Flatten(), nn.Linear(16, 8))])
+def test_a_pooled_value_may_exceed_what_few_samples_showed(head, mode, recipe):
+    model = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1), head)
+    x = torch.rand(4, 3, 8, 8)
+    partly_lit = x * (torch.rand(4, 1, 8, 8) < 0.6)
+    assert quality(model, quantize(model, [partly_lit], mode=mode, recipe=recipe), x) > 32
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+def test_a_gain_does_not_coarsen_a_loud_row(recipe):
+    """As in BERT: a rare spike in one input, which a huge weight passes on to one output."""
+
+    def tokens():
+        x = torch.randn(16, 40, 512)
+        x[:, 0, 0] = 60
+        return x
+
+    model, x = nn.Sequential(nn.Linear(512, 512)), tokens()
+    model[0].weight.data[301, 0] = 3
+    plain = quality(model, quantize(model, [x], mode="dynamic"), x[:, 1:])
+    assert quality(model, quantize(model, [tokens()], recipe=recipe), x[:, 1:]) > plain - 0.5
+
+
+@pytest.mark.parametrize("spike", [0, 30, 300])
+def test_the_forecast_of_a_dynamic_step(spike):
+    x = torch.randn(2000, 256)
+    x[::50, 0] += spike
+    site = ObserverSite("x", fxquant.MinMaxObserver(), -1)
+    site(x)
+    measured = ((x.amax(1) - x.amin(1)) / 255).square().mean().sqrt()
+    forecast = channels_of(site, x.shape, None).dynamic_step(torch.ones(1, 256))
+    assert float(forecast) == pytest.approx(float(measured), rel=0.25)
