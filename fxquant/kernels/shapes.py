@@ -187,12 +187,14 @@ def _adaptive_pool(step: steps.AdaptiveAvgPool, shapes: Shapes) -> Shape:
     return _spatial(step, shape, [n if size is None else evaluate(size, shapes) for n, size in axes])
 
 
-@shape_rule(steps.Mean)
-def _mean(step: steps.Mean, shapes: Shapes) -> Shape:
+@shape_rule(steps.Mean, steps.Reduce)
+def _reduce(step: steps.Mean | steps.Reduce, shapes: Shapes) -> Shape:
     shape = shapes[step.inputs[0]]
     axes = {normal_axis(step, axis, shape) for axis in step.axes}
     if len(axes) != len(step.axes):
         raise misfit(step, f"axes {step.axes} name one axis of the shape {shape} twice")
+    if isinstance(step, steps.Reduce) and step.op == "max" and any(shape[axis] == 0 for axis in axes):
+        raise misfit(step, f"the shape {shape} has no maximum along axes {step.axes}")
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if step.keepdim or i not in axes)
 
 

@@ -174,6 +174,14 @@ class Mean(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reduce(Step):
+    op: Literal["sum", "norm", "max"]
+    """The norm is the Euclidean one."""
+    axes: tuple[int, ...]
+    keepdim: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reshape(Step):
     shape: tuple[Size, ...]
     """May hold one -1."""

@@ -140,7 +140,7 @@ def _check_step(check: _Checker, step: Step, program: Program) -> None:
             _check_pool(check, step)
         case steps.AdaptiveAvgPool():
             check.require(1 <= len(step.size) <= 3, "it needs 1 to 3 axes")
-        case steps.Mean():
+        case steps.Mean() | steps.Reduce():
             check.require(step.axes, "it has no axes")
         case steps.Slice():
             check.lengths("step", (step.step,), 1, 1)

@@ -13,6 +13,7 @@ from fxquant.ops import (  # noqa: F401
     padding,
     pooling,
     products,
+    reductions,
     resizing,
     views,
 )

@@ -162,6 +162,16 @@ def mean(rng):
     return Case(step, [x], lambda x: x.mean(axes, keepdim), {}, channel_axis(rng, x), sums_floats=True)
 
 
+def reduce(rng):
+    case, op = mean(rng), rng.choice(["sum", "norm", "max"])
+    along = {"dim": case.step.axes, "keepdim": case.step.keepdim}
+    function = {"sum": torch.sum, "norm": torch.linalg.vector_norm, "max": torch.amax}[op]
+    step = steps.Reduce(**UNNAMED, op=op, axes=case.step.axes, keepdim=case.step.keepdim)
+    return replace(
+        case, step=step, oracle=lambda x: function(x, **along), exact=op == "max", sums_floats=False
+    )
+
+
 def view(rng):
     x = tensor(rng, 2)
     a, b, order = some_axis(rng, x), some_axis(rng, x), tuple(rng.sample(range(x.dim()), x.dim()))
@@ -203,6 +213,7 @@ def view(rng):
         avg_pool,
         adaptive_avg_pool,
         mean,
+        reduce,
         view,
     ],
 )

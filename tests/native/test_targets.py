@@ -26,7 +26,14 @@ from tests.native.conftest import FOREIGN_TARGETS, segment_for
 MAKERS = [
     *(steps.convert, steps.activate, steps.binary, steps.affine, steps.cat, steps.pad, steps.upsample),
     *(steps.max_pool, steps.avg_pool, steps.adaptive_avg_pool, steps.mean, steps.view),
-    *(steps.interpolate, steps.divide, transformer.rms_norm, transformer.group_norm, transformer.softmax),
+    *(
+        steps.reduce,
+        steps.interpolate,
+        steps.divide,
+        transformer.rms_norm,
+        transformer.group_norm,
+        transformer.softmax,
+    ),
     *(transformer.layer_norm, transformer.attention, transformer.embedding),
 ]
 LAYERS = [layers.conv_case, layers.transposed_case, layers.linear_case]

@@ -77,3 +77,10 @@ def _mean(step: steps.Mean, w: StepWriter) -> str:
         pooled = w.op("GlobalAveragePool", w.real(source))
         return pooled if step.keepdim else w.op("Flatten", pooled)
     return w.op("ReduceMean", w.real(source), axes, keepdims=step.keepdim)
+
+
+@onnx_form(steps.Reduce)
+def _reduce(step: steps.Reduce, w: StepWriter) -> str:
+    kind = {"sum": "ReduceSum", "norm": "ReduceL2", "max": "ReduceMax"}[step.op]
+    axes = sorted(axis % w.rank(step.inputs[0]) for axis in step.axes)
+    return w.op(kind, w.real(step.inputs[0]), axes, keepdims=step.keepdim)

@@ -1,4 +1,4 @@
-"""Pools and means. Integers are averaged exactly and scaled afterwards, so no order of summing shows."""
+"""Pools and reductions. Integers are averaged exactly and scaled afterwards, so no order of summing shows."""
 
 from collections.abc import Callable, Iterable
 
@@ -51,6 +51,16 @@ def _mean(step: steps.Mean, frame: Frame) -> torch.Tensor:
     return _average(step, frame, axes, lambda x: x.mean(axes, keepdim=True)).reshape(
         frame.shapes[step.output]
     )
+
+
+@portable_kernel(steps.Reduce)
+def _reduce(step: steps.Reduce, frame: Frame) -> torch.Tensor:
+    x = frame.real(step.inputs[0])
+    if step.op == "max":
+        return x.amax(step.axes, step.keepdim)
+    if step.op == "sum":
+        return x.double().sum(step.axes, step.keepdim).float()
+    return x.double().square().sum(step.axes, step.keepdim).sqrt().float()
 
 
 def _average(

@@ -1,4 +1,4 @@
-"""Max pools, average pools and means: one kernel that reduces a window, with lanes along the channels."""
+"""Pools, means and other reductions: one kernel that reduces a window, with lanes along the channels."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,12 +22,12 @@ from fxquant.kernels.native.steps.operands import (
     wide_vectors,
     writable,
 )
-from fxquant.kernels.steps import AdaptiveAvgPool, AvgPool, MaxPool, Mean
+from fxquant.kernels.steps import AdaptiveAvgPool, AvgPool, MaxPool, Mean, Reduce
 
 Windows = Literal["none", "sliding", "adaptive"]
 """How an axis of the output maps to the input: one to one, by kernel and stride, or in equal shares."""
 
-Reduction = Literal["max_bytes", "max", "mean", "long_mean"]
+Reduction = Literal["max_bytes", "max", "mean", "long_mean", "sum", "norm"]
 """A long mean is summed in float64: that of floats, or of more bytes than float32 can add exactly."""
 
 _TASK_ELEMENTS = 16384
@@ -93,6 +93,24 @@ def _largest(
     return [variable.value for variable in best]
 
 
+def _total(
+    k: Builder,
+    x: Stored,
+    row: Value,
+    windows: list[Window],
+    column: Value,
+    count: int,
+    valid: Value | None,
+    is_norm: bool,
+) -> list[Value]:
+    totals = [k.variable(0.0, F64.x(k.lanes)) for _ in range(count)]
+    with _taps(k, row, windows) as tap:
+        for total, vector in zip(totals, load_vectors(x, tap, column, count, valid), strict=True):
+            wide = vector.to(F64)
+            total.value += wide * wide if is_norm else wide
+    return [(k.sqrt(total.value) if is_norm else total.value).to(F32) for total in totals]
+
+
 def _mean(
     k: Builder,
     x: Stored,
@@ -155,28 +173,30 @@ def reduce_windows(
                 column = first + index
                 if reduction == "max":
                     results = _largest(k, x, row, windows, column, count, valid)
+                elif reduction in ("sum", "norm"):
+                    results = _total(k, x, row, windows, column, count, valid, reduction == "norm")
                 else:
                     results = _mean(k, x, row, windows, column, count, valid, reduction == "long_mean")
                 y.store(results, out + column * y.itemsize, column, valid, may_be_nan=source == "float")
 
 
-Reducer = MaxPool | AvgPool | AdaptiveAvgPool | Mean
+Reducer = MaxPool | AvgPool | AdaptiveAvgPool | Mean | Reduce
 
 
-@implements(MaxPool, AvgPool, AdaptiveAvgPool, Mean)
+@implements(MaxPool, AvgPool, AdaptiveAvgPool, Mean, Reduce)
 class PoolKernel(StepKernel[Reducer]):
     name = "pool"
 
     def channel_axis(self) -> int | None:
         step = self.step
-        if isinstance(step, Mean):
+        if isinstance(step, Mean | Reduce):
             return None
         return -1 - len(step.size if isinstance(step, AdaptiveAvgPool) else step.kernel)
 
     def plan(self, plan: Plan) -> None:
         step, axis = self.step, self.channel_axis()
-        if isinstance(step, Mean):
-            return self._plan_mean(plan, step)
+        if isinstance(step, Mean | Reduce):
+            return self._plan_axes(plan, step)
         assert axis is not None
         source = self._source(plan, axis)
         with writable(plan, step.output, axis) as output:
@@ -191,7 +211,7 @@ class PoolKernel(StepKernel[Reducer]):
         plan.copy(source.view, copy)
         return source._replace(view=copy)
 
-    def _plan_mean(self, plan: Plan, step: Mean) -> None:
+    def _plan_axes(self, plan: Plan, step: Mean | Reduce) -> None:
         name, view = step.inputs[0], plan.view(step.inputs[0])
         rank = len(view.shape)
         reduced = [axis % rank - rank for axis in step.axes]
@@ -211,7 +231,7 @@ class PoolKernel(StepKernel[Reducer]):
             self._launch(plan, source, output, axis, reduced)
 
     def _plan_total(self, plan: Plan, name: str) -> None:
-        """The mean of everything, as that of one channel."""
+        """Reduces everything, as one channel."""
         if gain_axis(plan, name) is None:
             source = Operand(name, plan.rows(name, -1, dense=True))
         else:
@@ -264,6 +284,8 @@ class PoolKernel(StepKernel[Reducer]):
 
     def _reduction(self, plan: Plan, x: Operand, y: Operand, taps: int) -> Reduction:
         quant = plan.formats.get(x.name)
+        if isinstance(self.step, Reduce):
+            return self.step.op
         if isinstance(self.step, MaxPool):
             return "max_bytes" if quant is not None and quant == plan.formats.get(y.name) else "max"
         return "long_mean" if quant is None or taps > _EXACT_TAPS else "mean"
