@@ -17,7 +17,7 @@ NUMBERS = (torch.float32,)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KEEP_LAYOUT = (
     *(steps.Convert, steps.Activate, steps.Binary, steps.Affine, steps.Cat, steps.Pad, steps.Slice),
-    *(steps.Upsample, steps.Interpolate, steps.GroupNorm, steps.Pool, steps.AdaptiveAvgPool),
+    *(steps.PRelu, steps.Upsample, steps.Interpolate, steps.GroupNorm, steps.Pool, steps.AdaptiveAvgPool),
 )
 
 

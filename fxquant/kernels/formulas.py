@@ -118,6 +118,8 @@ def activate(m: Math, x: Value, activation: Activation | None) -> Value:
         return clamp(m, x, activation.low, activation.high)
     if activation.kind == "leaky_relu":
         return _leaky_relu(m, x, activation.slope)
+    if activation.kind == "elu":
+        return m.maximum(x, 0.0) + _exp_minus_one(m, clamp(m, x, -40.0, 0.0)) * activation.slope
     return _CURVES[activation.kind](m, x)
 
 
@@ -153,10 +155,19 @@ def _over_one_plus_exp2(m: Math, numerator: Value, exponent: Value) -> Value:
     return m.divide(numerator, power + remainder + 1.0)
 
 
+def _exp_minus_one(m: Math, x: Value) -> Value:
+    power, remainder = _exp2_parts(m, x * _LOG2_E)
+    return (power - 1.0) + remainder
+
+
+def prelu(m: Math, x: Value, slope: Value) -> Value:
+    return m.maximum(x, 0.0) + m.minimum(x, 0.0) * slope
+
+
 def _leaky_relu(m: Math, x: Value, slope: float) -> Value:
     if 0.0 < slope <= 1.0:
         return m.maximum(x, x * slope)
-    return m.maximum(x, 0.0) + m.minimum(x, 0.0) * slope
+    return prelu(m, x, slope)
 
 
 def _hardsigmoid(m: Math, x: Value) -> Value:
@@ -187,6 +198,14 @@ def _tanh(m: Math, x: Value) -> Value:
     return m.divide(exp_minus_one, exp_minus_one + 2.0)
 
 
+def _mish(m: Math, x: Value) -> Value:
+    x = m.maximum(x, -60.0)
+    power, remainder = _exp2_parts(m, m.minimum(x, 20.0) * _LOG2_E)
+    exp = power + remainder
+    excess = exp * (exp + 2.0)
+    return x * m.divide(excess, excess + 2.0)
+
+
 def _gelu(m: Math, x: Value) -> Value:
     size = m.minimum(m.absolute(x), 12.0)
     inverse_tail = _polynomial(size, _TAIL)
@@ -208,6 +227,7 @@ _CURVES: dict[str, Callable[[Math, Value], Value]] = {
     "sigmoid": _sigmoid,
     "silu": _silu,
     "tanh": _tanh,
+    "mish": _mish,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
 }

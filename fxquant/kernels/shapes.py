@@ -45,6 +45,8 @@ def output_shape(step: Step, program: Program, constants: Constants, shapes: Sha
         _check_channels(step, shape, quant.axis, constants[quant.gain].shape[0])
     if isinstance(step, steps.Affine):
         _check_channels(step, shape, 1, constants[step.scale].shape[0])
+    if isinstance(step, steps.PRelu) and (slopes := constants[step.slopes].shape[0]) > 1:
+        _check_channels(step, shape, 1, slopes)
     return shape
 
 
@@ -122,6 +124,12 @@ def _conv_transpose(step: steps.ConvTranspose, shapes: Shapes) -> Shape:
 
 @shape_rule(steps.Convert, steps.Activate, steps.Affine)
 def _same(step: Step, shapes: Shapes) -> Shape:
+    return shapes[step.inputs[0]]
+
+
+@shape_rule(steps.PRelu)
+def _prelu(step: steps.PRelu, shapes: Shapes) -> Shape:
+    normal_axis(step, 0, shapes[step.inputs[0]])
     return shapes[step.inputs[0]]
 
 

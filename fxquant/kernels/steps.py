@@ -7,7 +7,17 @@ from fxquant.kernels.program import Step
 from fxquant.kernels.sizes import Size
 
 ActivationKind = Literal[
-    "clamp", "leaky_relu", "hardswish", "hardsigmoid", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"
+    "clamp",
+    "leaky_relu",
+    "hardswish",
+    "hardsigmoid",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "sigmoid",
+    "tanh",
+    "mish",
+    "elu",
 ]
 
 
@@ -19,6 +29,7 @@ class Activation:
     low: float | None = None
     high: float | None = None
     slope: float = 0.0
+    """Just below zero, for leaky ReLU and ELU."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,12 @@ class Binary(Step):
     op: Literal["add", "sub", "mul", "truediv"]
     scalar: float | None = None
     activation: Activation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PRelu(Step):
+    slopes: str
+    """One for each channel of axis 1, or one for all."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -118,6 +118,8 @@ def _check_step(check: _Checker, step: Step, program: Program) -> None:
             check.require(step.inputs[0] in program.inputs, "its indices are not an input")
             check.lengths("table", step.weight.shape, 2, 1)
             _check_weight(check, step.weight, step.weight.shape[0], whole_zero_points=False)
+        case steps.PRelu():
+            check.constant(step.slopes, None)
         case steps.Affine():
             check.constant(step.shift, check.constant(step.scale, None).shape)
         case steps.LayerNorm():

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxquant.graph.facts import shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
-from fxquant.ops.samples import Sample, each
+from fxquant.ops.samples import Sample, each, random_weight
 
 aten = torch.ops.aten
 _INPLACE = {"inplace": False}
@@ -31,6 +32,7 @@ class Activation(KernelOp):
         _plain("hardswish", nn.Hardswish, F.hardswish, aten.hardswish),
         _plain("hardsigmoid", nn.Hardsigmoid, F.hardsigmoid, aten.hardsigmoid),
         _plain("silu", nn.SiLU, F.silu, aten.silu),
+        _plain("mish", nn.Mish, F.mish, aten.mish),
         _plain("sigmoid", nn.Sigmoid, F.sigmoid, torch.sigmoid, "sigmoid", aten.sigmoid),
         _plain("tanh", nn.Tanh, F.tanh, torch.tanh, "tanh", aten.tanh),
         Spelling(
@@ -48,6 +50,8 @@ class Activation(KernelOp):
             optional={"negative_slope": 0.01, **_INPLACE},
             implied={"kind": "leaky_relu"},
         ),
+        Spelling((nn.ELU, F.elu), optional={"alpha": 1.0, **_INPLACE}, implied={"kind": "elu"}),
+        Spelling((aten.elu,), optional={"alpha": 1.0}, implied={"kind": "elu"}),
         Spelling((nn.GELU, F.gelu, aten.gelu), optional={"approximate": "none"}, implied={"kind": "gelu"}),
     )
 
@@ -59,6 +63,8 @@ class Activation(KernelOp):
                 return _clamp(_number(call, "min_val"), _number(call, "max_val"))
             case "leaky_relu":
                 return steps.Activation("leaky_relu", slope=_number(call, "negative_slope") or 0.0)
+            case "elu":
+                return steps.Activation("elu", slope=_number(call, "alpha") or 0.0)
             case "gelu" if setting(call, "approximate") == "tanh":
                 return steps.Activation("gelu_tanh")
         return steps.Activation(call["kind"])
@@ -67,13 +73,29 @@ class Activation(KernelOp):
         return steps.Activate(**build.common(call["input"]), activation=self.activation(call))
 
     def samples(self) -> Iterator[Sample]:
-        *plain, hardtanh, clamp, leaky, gelu = self.spellings
+        *plain, hardtanh, clamp, leaky, elu, _, gelu = self.spellings
         for spelling in plain:
             yield from each(spelling)
         yield from each(hardtanh, -0.5, 0.25)
         yield from each(clamp, max=0.5)
-        yield from each(leaky, 0.2)
+        yield from each(leaky, 0.2) + each(elu) + each(elu, 0.3)
         yield from each(gelu) + each(gelu, approximate="tanh")
+
+
+@register_op
+class PRelu(KernelOp):
+    name = "prelu"
+    spellings = (Spelling((nn.PReLU, F.prelu, torch.prelu, "prelu", aten.prelu), ("input", "weight")),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.PRelu:
+        slopes = setting(call, "weight").reshape(-1)
+        if not shape_of(call.node) or not slopes.isfinite().all():
+            raise Unsupported("its input has no dimensions, or a slope is not finite")
+        return steps.PRelu(**build.common(call["input"]), slopes=build.constant("slopes", slopes))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from (Sample(nn.PReLU), Sample(nn.PReLU, 4, init=-0.5))
+        yield from each((F.prelu, torch.prelu, "prelu"), random_weight(4))
 
 
 def _number(call: Call, name: str) -> float | None:

@@ -36,6 +36,7 @@ class Everything(nn.Module):
 
 
 def small_cnn():
+    left_in_float = nn.Hardshrink(0.1)
     return nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.PReLU(8), nn.Conv2d(8, 2, 1)
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), left_in_float, nn.Conv2d(8, 2, 1)
     ).eval()

@@ -103,7 +103,15 @@ def compare(rng, case, precision=1e-4):
 
 MAKERS = [
     *(others.convert, others.activate, others.binary, others.affine, others.cat, others.pad, others.upsample),
-    *(others.max_pool, others.avg_pool, others.adaptive_avg_pool, others.mean, others.reduce, others.view),
+    *(
+        others.max_pool,
+        others.avg_pool,
+        others.adaptive_avg_pool,
+        others.mean,
+        others.reduce,
+        others.prelu,
+        others.view,
+    ),
     *(transformers.layer_norm, transformers.attention, transformers.embedding),
     *(
         others.interpolate,

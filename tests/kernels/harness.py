@@ -29,6 +29,8 @@ ACTIVATIONS = {
     Activation("gelu_tanh"): lambda x: F.gelu(x, approximate="tanh"),
     Activation("sigmoid"): torch.sigmoid,
     Activation("tanh"): torch.tanh,
+    Activation("mish"): F.mish,
+    Activation("elu", slope=0.7): lambda x: F.elu(x, 0.7),
 }
 CHANNELS = (1, 2, 3, 5, 8, 13, 16, 24, 33, 70)
 UNNAMED = {"name": "step", "inputs": (), "output": "y"}

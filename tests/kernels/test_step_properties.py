@@ -62,6 +62,13 @@ def affine(rng):
     return Case(step, [x], lambda x: function(x * a + b), constants, channel_axis(rng, x))
 
 
+def prelu(rng):
+    x = tensor(rng)
+    slopes = torch.randn(rng.choice([1, x.shape[1]]) if x.dim() > 1 else 1)
+    step = steps.PRelu(**UNNAMED, slopes="a")
+    return Case(step, [x], lambda x: F.prelu(x, slopes.double()), {"a": slopes}, channel_axis(rng, x))
+
+
 def cat(rng):
     x = tensor(rng)
     axis = rng.choice([some_axis(rng, x), min(1, x.dim() - 1)])
@@ -204,6 +211,7 @@ def view(rng):
         activate,
         binary,
         affine,
+        prelu,
         cat,
         pad,
         upsample,

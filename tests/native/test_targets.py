@@ -24,17 +24,10 @@ from tests.kernels import test_transformer_properties as transformer
 from tests.native.conftest import FOREIGN_TARGETS, segment_for
 
 MAKERS = [
-    *(steps.convert, steps.activate, steps.binary, steps.affine, steps.cat, steps.pad, steps.upsample),
-    *(steps.max_pool, steps.avg_pool, steps.adaptive_avg_pool, steps.mean, steps.view),
-    *(
-        steps.reduce,
-        steps.interpolate,
-        steps.divide,
-        transformer.rms_norm,
-        transformer.group_norm,
-        transformer.softmax,
-    ),
-    *(transformer.layer_norm, transformer.attention, transformer.embedding),
+    *(steps.convert, steps.activate, steps.binary, steps.affine, steps.prelu, steps.cat, steps.pad),
+    *(steps.max_pool, steps.avg_pool, steps.adaptive_avg_pool, steps.mean, steps.reduce, steps.view),
+    *(steps.upsample, steps.interpolate, steps.divide, transformer.rms_norm, transformer.group_norm),
+    *(transformer.softmax, transformer.layer_norm, transformer.attention, transformer.embedding),
 ]
 LAYERS = [layers.conv_case, layers.transposed_case, layers.linear_case]
 ROUNDS = int(os.environ.get("FXQUANT_TEST_ROUNDS", "1"))

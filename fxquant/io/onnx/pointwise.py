@@ -35,6 +35,8 @@ def activated(w: StepWriter, step: steps.Step, x: str, activation: steps.Activat
             return x if high is None else w.op("Min", x, high)
         case "leaky_relu":
             return w.op("LeakyRelu", x, alpha=float(activation.slope))
+        case "elu":
+            return w.op("Elu", x, alpha=float(activation.slope))
         case "hardsigmoid":
             return w.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
         case "silu":
@@ -64,6 +66,13 @@ def _binary(step: steps.Binary, w: StepWriter) -> str:
     gain = w.gain if step.op in ("add", "sub") else NO_GAIN
     right = w.real(step.inputs[1], gain) if step.scalar is None else step.scalar * gain
     return activated(w, step, w.op(_BINARY[step.op], w.real(step.inputs[0]), right), step.activation)
+
+
+@onnx_form(steps.PRelu)
+def _prelu(step: steps.PRelu, w: StepWriter) -> str:
+    w.absorb_gain(step)
+    source = step.inputs[0]
+    return w.op("PRelu", w.real(source), along(w.constants[step.slopes], w.rank(source) - 2))
 
 
 @onnx_form(steps.Affine)

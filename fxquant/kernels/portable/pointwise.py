@@ -6,7 +6,7 @@ import torch
 
 from fxquant.kernels import coefficients, formulas
 from fxquant.kernels.portable.frame import MATH, Frame, portable_kernel
-from fxquant.kernels.steps import Activate, Affine, Binary, Convert
+from fxquant.kernels.steps import Activate, Affine, Binary, Convert, PRelu
 
 
 @portable_kernel(Convert)
@@ -26,6 +26,12 @@ def _binary(step: Binary, frame: Frame) -> torch.Tensor:
     right = frame.real(step.inputs[1]) if step.scalar is None else left.new_tensor(step.scalar)
     y = getattr(operator, step.op)(left, right)
     return formulas.activate(MATH, y, step.activation)
+
+
+@portable_kernel(PRelu)
+def _prelu(step: PRelu, frame: Frame) -> torch.Tensor:
+    x = frame.real(step.inputs[0])
+    return formulas.prelu(MATH, x, coefficients.along(frame.constants[step.slopes], x.dim() - 2))
 
 
 @portable_kernel(Affine)

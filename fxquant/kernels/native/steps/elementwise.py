@@ -23,7 +23,7 @@ from fxquant.kernels.native.steps.operands import (
     wide_vectors,
     writable,
 )
-from fxquant.kernels.steps import Activate, Activation, Affine, Binary
+from fxquant.kernels.steps import Activate, Activation, Affine, Binary, PRelu
 
 _TASK_ELEMENTS = 8192
 
@@ -34,6 +34,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "mul": operator.mul,
     "truediv": operator.truediv,
     "affine": lambda x, scale, shift: x * scale + shift,
+    "prelu": lambda x, slope: formulas.prelu(x.code, x, slope),
     "normalise": lambda x, mean, scale, shift: (x - mean) * scale + shift,
 }
 
@@ -135,12 +136,15 @@ def launch_map(
     )
 
 
-@implements(Activate, Binary, Affine)
-class ElementwiseKernel(StepKernel[Activate | Binary | Affine]):
+Elementwise = Activate | Binary | Affine | PRelu
+
+
+@implements(Activate, Binary, Affine, PRelu)
+class ElementwiseKernel(StepKernel[Elementwise]):
     name = "elementwise"
     keeps_layout = True
 
-    def __init__(self, step: Activate | Binary | Affine, resources: Resources) -> None:
+    def __init__(self, step: Elementwise, resources: Resources) -> None:
         super().__init__(step, resources)
         self._operation, vectors = "copy", []
         if isinstance(step, Affine):
@@ -148,6 +152,8 @@ class ElementwiseKernel(StepKernel[Activate | Binary | Affine]):
                 "affine",
                 [resources.constants[name] for name in (step.scale, step.shift)],
             )
+        elif isinstance(step, PRelu):
+            self._operation, vectors = "prelu", [resources.constants[step.slopes]]
         elif isinstance(step, Binary):
             self._operation = step.op
             if step.scalar is not None:
@@ -156,13 +162,13 @@ class ElementwiseKernel(StepKernel[Activate | Binary | Affine]):
 
     def plan(self, plan: Plan) -> None:
         step, axis = self.step, self._lane_axis(plan)
-        trailing = (1,) * (len(plan.shapes[step.output]) - 2) if isinstance(step, Affine) else ()
+        trailing = (1,) * (len(plan.shapes[step.output]) - 2) if isinstance(step, Affine | PRelu) else ()
         inputs = [readable(plan, name, axis) for name in step.inputs]
         inputs += [constant_operand(address, (length, *trailing)) for address, length in self._vectors]
         views = [operand.view for operand in inputs]
         read_once = [a for a in views if all(a.buffer is not b.buffer or a == b for b in views)]
         with writable(plan, step.output, axis, over=read_once) as output:
-            launch_map(plan, output, inputs, axis, self._operation, step.activation)
+            launch_map(plan, output, inputs, axis, self._operation, getattr(step, "activation", None))
 
     def _lane_axis(self, plan: Plan) -> int:
         step = self.step
