@@ -175,7 +175,7 @@ def _output_size(module: Any, x: Node, exported: Any) -> dict[str, Any]:
     """For a transposed conv, the `output_size` argument that led to the exported call's output padding."""
     if not getattr(module, "transposed", False):
         return {}
-    extra = exported.args[5] if len(exported.args) > 5 else [0] * len(module.stride)
+    extra = exported.args[5] if len(exported.args) > 5 else [0] * (module.weight.dim() - 2)
     if tuple(extra) == module.output_padding:
         return {}
     tracer, sizes = GraphAppendingTracer(x.graph), []

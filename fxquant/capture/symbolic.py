@@ -5,7 +5,7 @@ import enum
 import inspect
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -210,11 +210,36 @@ class _Tracer(Tracer):
         return run, [self.create_proxy("placeholder", f"leaf_{index}", (), {}) for index in range(count)]
 
 
+@contextlib.contextmanager
+def _attributes_restored(model: nn.Module) -> Iterator[None]:
+    """`forward` may leave proxies in its modules, and a model for training is traced again."""
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
+    saved = [(table, table.copy()) for table in tables]
+    try:
+        yield
+    finally:
+        for table, before in saved:
+            if isinstance(table, list):
+                table[:] = before
+                continue
+            constants = {
+                key: value for key, value in table.items() if str(key).startswith("_tensor_constant")
+            }
+            table.clear()
+            table.update(before | constants)
+
+
 def trace(
     model: nn.Module, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], effort: Effort
 ) -> FlatGraph:
     tracer = _Tracer(boundary, is_opaque, effort)
-    with ONE_TRACER_AT_A_TIME, shadowed_builtins(model, TRACEABLE_BUILTINS), packing_kept_whole():
+    with (
+        ONE_TRACER_AT_A_TIME,
+        shadowed_builtins(model, TRACEABLE_BUILTINS),
+        packing_kept_whole(),
+        _attributes_restored(model),
+    ):
         graph = tracer.trace(model)
     for node in graph.nodes:  # with this mark, generated code would register the call with every later tracer
         node.meta.pop("is_wrapped", None)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxquant.capture import capture
 from fxquant.capture.batches import Arguments
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import CaptureError, FxQuantWarning
 from fxquant.debug.histograms import Histogram
 from fxquant.debug.outline import op_name, step_mode
 from fxquant.debug.replay import LoneStep, Walker
@@ -79,7 +79,12 @@ def _float_graph(float_model: nn.Module, converted: Model, example: Arguments) -
     whole = {name_of(node) for node in calls if facts(node).effect and frontend == "symbolic"}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FxQuantWarning)  # the user has had them, from prepare_fx
-        captured = capture(float_model, *example, frontend=frontend, is_opaque=lambda path, _: path in whole)
+        try:
+            captured = capture(
+                float_model, *example, frontend=frontend, is_opaque=lambda path, _: path in whole
+            )
+        except CaptureError:  # a cache that calls have filled since then can change what the code does
+            captured = capture(float_model, *example, is_opaque=lambda path, _: path in whole)
     graph, _ = normalise(captured, None)
     fold_batch_norms(graph)
     return graph

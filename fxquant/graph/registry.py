@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 from torch.fx import Graph, Node
 
@@ -35,9 +36,16 @@ class Spelling:
             args = (*args[:last], args[last:])
         if len(args) > len(names) or not set(node.kwargs) <= set(names[len(args) :]):
             return None
-        settings = {name: getattr(module, name) for name in names[1:] if hasattr(module, name)}
+        settings = {name: _plain(getattr(module, name)) for name in names[1:] if hasattr(module, name)}
         bound = {**self.optional, **settings, **dict(zip(names, args, strict=False)), **node.kwargs}
         return {**bound, **self.implied} if len(bound) == len(names) else None
+
+
+def _plain(setting: Any) -> Any:
+    """Sizes that were worked out with NumPy stay its numbers in a module."""
+    if type(setting) in (tuple, list):
+        return type(setting)(map(_plain, setting))
+    return setting.item() if isinstance(setting, np.generic) else setting
 
 
 class Op:

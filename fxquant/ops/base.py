@@ -67,6 +67,9 @@ def setting(call: Call, name: str) -> Any:
 
 def per_axis(call: Call, name: str, rank: int) -> tuple[Any, ...]:
     """A setting that is one number, or one for each of `rank` axes."""
-    value = setting(call, name)
+    return one_per_axis(setting(call, name), rank)
+
+
+def one_per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     return values * rank if len(values) == 1 else values

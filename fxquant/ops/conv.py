@@ -12,7 +12,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.kernels import steps
 from fxquant.nn import reference
 from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
-from fxquant.ops.base import per_axis, setting
+from fxquant.ops.base import one_per_axis, per_axis, setting
 from fxquant.ops.builder import StepBuilder
 from fxquant.ops.layer import LayerOp, constant_weights, set_weights
 from fxquant.ops.samples import Sample, each, random_weight, spatial
@@ -26,8 +26,19 @@ _TRANSPOSED: tuple[Any, ...] = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvT
 _TRANSPOSED_REFERENCES = (reference.ConvTranspose1d, reference.ConvTranspose2d, reference.ConvTranspose3d)
 
 
+class _Convolution(LayerOp):
+    def update_settings(self, module: Any) -> None:
+        whole, per_group, *kernel = module.weight.shape
+        module.groups, module.kernel_size = int(module.groups), tuple(kernel)
+        channels = (per_group * module.groups, whole)
+        module.in_channels, module.out_channels = channels[::-1] if module.transposed else channels
+        for name in ("stride", "padding", "dilation", "output_padding"):
+            if not isinstance(value := getattr(module, name), str):
+                setattr(module, name, tuple(map(int, one_per_axis(value, len(kernel)))))
+
+
 @register_op
-class Conv(LayerOp):
+class Conv(_Convolution):
     name = "conv"
     spellings = (
         Spelling((*CONVS, *SAME_CONVS, *_REFERENCES)),
@@ -73,7 +84,7 @@ class Conv(LayerOp):
 
 
 @register_op
-class ConvTranspose(LayerOp):
+class ConvTranspose(_Convolution):
     name = "conv_transpose"
     spellings = (
         Spelling((*_TRANSPOSED, *_TRANSPOSED_REFERENCES), optional={"output_size": None}),

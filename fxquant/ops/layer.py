@@ -27,6 +27,10 @@ class LayerOp(KernelOp):
     def reference_class(self, module: Any) -> Any:
         raise NotImplementedError
 
+    def update_settings(self, module: Any) -> None:
+        """Make the module's attributes say what its call does. Model surgery changes some, and leaves the rest."""
+        raise NotImplementedError
+
     def channel_axis(self, module: Any) -> int:
         """The channel axis of the input and of the output, counted from the end."""
         return 1 - module.weight.dim()

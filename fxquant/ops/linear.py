@@ -46,6 +46,9 @@ class Linear(LayerOp):
             "input"
         ]
 
+    def update_settings(self, module: Any) -> None:
+        module.out_features, module.in_features = module.weight.shape
+
     def reference_class(self, module: Any) -> Any:
         return reference.Linear
 

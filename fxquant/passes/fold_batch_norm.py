@@ -2,7 +2,6 @@
 
 import torch
 
-from fxquant.capture.ranks import check_rank_on_each_call, is_input
 from fxquant.core.errors import InputError
 from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.graph.edits import bypass, constant_value, is_constant, remove_if_unused, set_attribute
@@ -10,15 +9,14 @@ from fxquant.graph.facts import facts, is_float32, name_of, record, tensor_of
 from fxquant.graph.matcher import match_chain
 from fxquant.graph.model import Model
 from fxquant.graph.registry import Call, call_of, calls_of, recognise
-from fxquant.ops.activations import Activation
 from fxquant.ops.arithmetic import Add, Div, Mul, Sub
 from fxquant.ops.layer import LayerOp, set_weights
 from fxquant.ops.linear import Linear
-from fxquant.ops.norms import BatchNorm, LayerNorm
+from fxquant.ops.norms import BatchNorm
 from fxquant.passes.patterns import NORM, residual_of
+from fxquant.passes.rank_checks import rely_on_ranks
 
 _LARGEST = 1e4
-_KEEP_RANK = (Activation, Add, BatchNorm, Div, LayerNorm, Linear, Mul, Sub)
 
 
 def fold_batch_norms(model: Model) -> None:
@@ -80,11 +78,8 @@ def _insist_on_matrices(layer: Call) -> None:
             layer.node.replace_input_with(
                 source, graph.call_function(require_matrix, (source, name_of(layer.node)))
             )
-        return
-    while (call := call_of(source, _KEEP_RANK)) and tensor_of(call["input"]):
-        source = call["input"]
-    if is_input(source):
-        check_rank_on_each_call(source)
+    else:
+        rely_on_ranks([source])
 
 
 def require_matrix(x: torch.Tensor, layer: str) -> torch.Tensor:

@@ -18,6 +18,7 @@ from fxquant.ops.base import KernelOp
 from fxquant.ops.products import Product, is_plain
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.views import Copy, Transpose
+from fxquant.passes.rank_checks import rely_on_ranks
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,10 @@ def _rewrite(product: Call, scores: _Scores, masks: dict[Node, Node]) -> None:
 
     query, columns = scores.product["input"], scores.product["other"]
     mask = None if scores.mask is None else masks.get(scores.mask, scores.mask)
-    rewrite(product.node, attention, query, columns, _before_transpose(columns), product["other"], mask)
+    softmax, swap = _private(product["input"], Softmax), _swap_of_last_axes(columns)
+    axes = (softmax and softmax["dim"], *((swap["dim0"], swap["dim1"]) if swap else ()))
+    rely_on_ranks([query, columns] if any(axis not in (-1, -2) for axis in axes) else [])
+    rewrite(product.node, attention, query, columns, swap and swap["input"], product["other"], mask)
 
 
 def _spoiling_empty_rows(mask: Any, is_float: bool) -> Any:
@@ -103,8 +107,8 @@ def _spoiling_empty_rows(mask: Any, is_float: bool) -> Any:
     return torch.where(mask.all(-1, keepdim=True), math.nan, torch.where(mask, -math.inf, 0.0))
 
 
-def _before_transpose(node: Node) -> Node | None:
+def _swap_of_last_axes(node: Node) -> Call | None:
     call, rank = call_of(node, Transpose), len(shape_of(node))
     if call is None or call.node.all_input_nodes != [call["input"]]:
         return None
-    return call["input"] if {call["dim0"] % rank, call["dim1"] % rank} == {rank - 2, rank - 1} else None
+    return call if {call["dim0"] % rank, call["dim1"] % rank} == {rank - 2, rank - 1} else None

@@ -16,6 +16,7 @@ from fxquant.ops.arithmetic import Add, Mul
 from fxquant.ops.pooling import Mean
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.views import Copy
+from fxquant.passes.rank_checks import rely_on_ranks
 
 _POWERS = (operator.pow, torch.pow, "pow", torch.ops.aten.pow.Tensor_Scalar)
 _ROOTS = (torch.rsqrt, "rsqrt", torch.ops.aten.rsqrt.default)
@@ -40,7 +41,10 @@ def _eps_of(factor: Any, x: Node) -> float | None:
         return None
     axes, square = mean["dim"] if isinstance(mean["dim"], tuple | list) else [mean["dim"]], mean["input"]
     is_square = _calls(square, _POWERS) and square.args[1:] == (2,) and _uncopied(square.args[0]) is x
-    return add["other"] if is_square and list(axes) in ([-1], [len(shape_of(x)) - 1]) else None
+    if not is_square or list(axes) not in ([-1], [len(shape_of(x)) - 1]):
+        return None
+    rely_on_ranks([x] if axes[0] != -1 else [])
+    return add["other"]
 
 
 def _scaled(norm: Node, width: tuple[int, ...]) -> tuple[Node, Node | None]:

@@ -26,6 +26,12 @@ from fxquant.passes.name_attention import name_attention
 from fxquant.passes.name_norms import name_rms_norms
 
 
+def update_layer_settings(model: Model) -> None:
+    for call in calls_of(model.graph, LayerOp):
+        if call.module is not None:
+            call.op.update_settings(call.module)
+
+
 def simplify_ops(model: Model) -> None:
     """Let each op rewrite its own calls. Needs marked effects and recorded tensors."""
     remove_dead_nodes(model.graph)

@@ -8,7 +8,7 @@ from fxquant.graph.watch import after_pass
 from fxquant.passes.custom_modules import swap_in_observed
 from fxquant.passes.fold_batch_norm import fold_batch_norms
 from fxquant.passes.fold_constants import fold_constants
-from fxquant.passes.normalise import give_layers_modules, simplify_ops
+from fxquant.passes.normalise import give_layers_modules, simplify_ops, update_layer_settings
 from fxquant.passes.plan import Plan, make_plan
 from fxquant.passes.rules import Rules
 from fxquant.passes.same_padding import make_padding_explicit
@@ -16,6 +16,7 @@ from fxquant.passes.same_padding import make_padding_explicit
 
 def rewrite_padding(model: Model, *, every_mode: bool = False) -> Model:
     after_pass("capture", model)
+    update_layer_settings(model)
     make_padding_explicit(model, every_mode=every_mode)
     after_pass("same_padding", model)
     return model

@@ -14,6 +14,7 @@ from fxquant.graph.edits import constant_value, is_constant, respell, set_attrib
 from fxquant.graph.facts import inherit, name_of
 from fxquant.graph.model import Model
 from fxquant.graph.registry import Call, calls_of
+from fxquant.ops.base import per_axis
 from fxquant.ops.conv import CONVS, Conv
 from fxquant.ops.layer import set_weights
 
@@ -70,9 +71,7 @@ def _rewrite_function(call: Call) -> None:
                 f'{name_of(call.node)}: padding="same" has a dilation that is computed at run time. '
                 "Pass the dilation as plain numbers, or pad with F.pad."
             )
-        dilation = constant_value(call["dilation"])
-        dilation = tuple(dilation) if isinstance(dilation, tuple | list) else (dilation,)
-        amounts = _same(call, kernel, dilation * (rank // len(dilation)), (1,) * rank, "same")
+        amounts = _same(call, kernel, per_axis(call, "dilation", rank), (1,) * rank, "same")
     function = getattr(F, f"conv{rank}d")
     geometry = (call["stride"], 0, call["dilation"], call["groups"])
     respell(

@@ -124,3 +124,28 @@ def test_original_weights_are_the_float_ones():
     model = nn.Sequential(conv(3, 8)).eval()
     quantized = fxquant.convert_fx(prepared_on(model, (image(3),)), keep_original_weights=True)
     assert torch.equal(quantized.original_weights_lookup["0"], model[0].weight)
+
+
+def caching(m, x):
+    if m.table is None:
+        m.table = torch.arange(x.size(1)).sin()[:, None]
+    m.last = m.a(x)
+    return m.b(m.drop(m.last + m.table[: x.size(1)]))
+
+
+def with_cache():
+    return net(caching, a=nn.Linear(8, 8), b=nn.Linear(8, 8), drop=nn.Dropout(), table=None)
+
+
+@pytest.mark.filterwarnings("error::fxquant.core.errors.FxQuantWarning")
+def test_training_a_model_that_keeps_tensors_in_attributes():
+    x = torch.randn(4, 5, 8)
+    prepared = fxquant.prepare_qat_fx(with_cache().train(), None, (x,))
+    prepared.apply(fxquant.disable_fake_quant)
+    assert not torch.equal(prepared(x), prepared(x))  # dropout is on
+
+
+def test_comparing_a_model_whose_cache_has_filled():
+    model, x = with_cache(), torch.randn(4, 5, 8)
+    comparison = fxquant.compare(model, converted_on(model, (x,)), [x])
+    assert {row.name for row in comparison.rows} >= {"a", "b"} and comparison.output_sqnr > 30

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -104,3 +105,40 @@ def test_the_models_own_errors_stay_as_they_are():
     quantized = converted_on(nn.Sequential(Picky(), conv()).eval(), (image(),), prepare_custom_config=config)
     with pytest.raises(ValueError, match=r"^too many$"):
         quantized(image(batch=3))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda y: (y @ y.transpose(-1, -2)).softmax(2) @ y,
+        lambda y: (y @ y.transpose(1, 2)).softmax(-1) @ y,
+        lambda y: y * torch.rsqrt(y.pow(2).mean(2, keepdim=True) + 1e-6),
+    ],
+)
+def test_an_axis_that_was_taken_for_the_last_one_stays_the_last(middle):
+    model = net(lambda m, x: m.b(middle(m.a(x))), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    quantized = converted_on(model, (x := torch.randn(3, 8, 8),))
+    assert_matches(model, quantized, (x,))
+    with pytest.raises(InputError, match="3-d"):
+        quantized(torch.randn(2, 8, 8, 8))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("changes", [{"stride": 2, "padding": (2, 1), "dilation": [2, 1]}, {"stride": (2,)}])
+def test_layers_after_model_surgery(kind, changes, tmp_path):
+    layer = kind(3, 8, 3, bias=False)
+    layer.weight = nn.Parameter(torch.randn(4, 4, 2, 5))
+    vars(layer).update(changes)
+    model, x = nn.Sequential(layer, norm(4), conv()).eval(), image(batch=8)
+    for mapping in (None, fxquant.get_default_qconfig_mapping().set_module_name("0", None)):
+        fxquant.save(converted_on(model, (x,), mapping), tmp_path / "model")
+        assert_matches(model, fxquant.load(tmp_path / "model"), (x,))
+
+
+def test_settings_that_are_numpy_numbers():
+    two = np.int64(2)
+    middle = (nn.MaxPool2d(two), nn.ZeroPad2d(two), nn.GroupNorm(two, 4), nn.AdaptiveAvgPool2d((two, two)))
+    model, x = nn.Sequential(conv(stride=two), *middle, conv()).eval(), image(batch=8)
+    quantized = converted_on(model, (x,))
+    assert "torch" not in {row.kernel for row in rows_of(quantized).values()}
+    assert_matches(model, quantized, (x,))
