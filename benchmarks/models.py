@@ -80,6 +80,11 @@ FAMILIES = {
     "shufflenet_v2": _torchvision("shufflenet_v2_x1_0"),
     "squeezenet": _torchvision("squeezenet1_1"),
     "convnext_tiny": _torchvision("convnext_tiny", layer_scale=0.1),
+    "inception_v3": _timm("inception_v3"),
+    "resnetv2_50": _timm("resnetv2_50"),
+    "seresnet50": _timm("seresnet50"),
+    "res2net50_26w_4s": _timm("res2net50_26w_4s"),
+    "skresnet18": _timm("skresnet18"),
 }
 RECIPES = MAIN | FAMILIES
 
