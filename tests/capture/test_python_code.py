@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fxquant
-from fxquant.core.errors import CaptureError, InputError
+from fxquant.core.errors import CaptureError, FxQuantWarning, InputError
 from tests.support.checks import assert_matches, converted_on
 from tests.support.nets import conv, image, net
 
@@ -141,7 +141,8 @@ def test_a_check_of_values_that_only_raises_is_kept(tmp_path):
     assert_matches(model, quantized, (x,))
     with pytest.raises(InputError, match="isnan"):
         quantized(x - 100)
-    fxquant.export_onnx(quantized, (x,), tmp_path / "model.onnx")
+    with pytest.warns(FxQuantWarning, match="takes the example's path at test_python_code"):
+        fxquant.export_onnx(quantized, (x,), tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("is_imported", [False, True])

@@ -175,3 +175,9 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(shipped, path
         with pytest.raises(FxQuantError, match=message):
             call()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_onnx_runtime_takes_a_regions_result_times_a_reciprocal(tmp_path):
+    model, x = net(lambda m, x: m.a(x) * (1 / x.size(2)), a=conv()), image()
+    fxquant.export_onnx(converted_on(model, (x,)), (x,), tmp_path / "model.onnx")
+    assert sqnr(model(x), in_onnx_runtime(tmp_path / "model.onnx", (x,))[0]) > 30

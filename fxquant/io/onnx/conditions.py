@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Mapping, Sequence
 
-from fxquant.capture.conditions import Term, check_inputs, describe
+from fxquant.capture.conditions import Term, check_inputs, describe, require
 from fxquant.core.errors import FxQuantWarning
 from fxquant.graph.model import Model
 from fxquant.io.onnx.builder import GraphBuilder
@@ -33,11 +33,24 @@ def checked(builder: GraphBuilder, model: Model, inputs: Mapping[str, str], outp
                 continue
             message = f"The ONNX model is right only where {describe(term, names)}, and does not check that."
             warnings.warn(message, FxQuantWarning, stacklevel=2)
+    _warn_of_inner_checks(model)
     if not tests:
         return output
     last = builder.op("Where", functools.reduce(functools.partial(builder.op, "And"), tests), [1], [2])
     shape = builder.op("Concat", builder.op("Shape", output), last, axis=0)
     return builder.op("Squeeze", builder.op("Reshape", output, shape, allowzero=1), [-1])
+
+
+def _warn_of_inner_checks(model: Model) -> None:
+    """torch.onnx drops these, unless they fix an axis."""
+    checks = model.graph.find_nodes(op="call_function", target=require)
+    if lines := list(dict.fromkeys(node.args[1] for node in checks if node.all_input_nodes and node.args[1])):
+        more = f" and at {len(lines) - 1} more lines" if len(lines) > 1 else ""
+        message = (
+            f"The ONNX model takes the example's path at {lines[0]}{more}, and may not check that an input "
+            "does too. Run it only on inputs that the converted model accepts."
+        )
+        warnings.warn(message, FxQuantWarning, stacklevel=2)
 
 
 def _value(builder: GraphBuilder, term: Term, inputs: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Puts the regions' nodes into the outline. The only module that imports onnx."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -27,10 +28,18 @@ def fill_in(
     nodes: list[onnx.NodeProto] = []
 
     def add(results: Sequence[str], outputs: Sequence[str]) -> None:
-        nodes.extend(map(node_proto, builder.nodes))
-        nodes.extend(
-            helper.make_node("Identity", [a], [b]) for a, b in zip(results, outputs, strict=True) if b
-        )
+        """The builder's nodes, with `results` under the names of `outputs`."""
+        made, names = {node.output for node in builder.nodes}, dict[str, str]()
+        copies = []
+        for result, output in zip(results, outputs, strict=True):
+            # Renaming comes first, as ONNX Runtime's optimizer can lose the output of an Identity.
+            if output and (result not in made or names.setdefault(result, output) != output):
+                copies.append(OnnxNode("Identity", (result,), output, {}))
+        for node in (*builder.nodes, *copies):
+            inputs = tuple(names.get(name, name) for name in node.inputs)
+            proto = node_proto(replace(node, inputs=inputs))
+            proto.output[0] = names.get(node.output, node.output)
+            nodes.append(proto)
         builder.nodes.clear()
 
     for node in graph.node:
