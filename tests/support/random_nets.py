@@ -150,6 +150,7 @@ class RandomNet(nn.Module):
                 *(operator.add, torch.add, operator.add, lambda x, y: x - 0.5 * y),
                 *(lambda x, y: x * y.sigmoid(), lambda x, y: x * y.mean(axes, True).sigmoid()),
                 *(lambda x, y: operator.iadd(x, y * 0.5), lambda x, y: x.mul_(0.8), lambda x, y: x + 0.25),
+                *(lambda x, y: x * y.amax(1, True).sigmoid(), lambda x, y: torch.stack([x, y], 1).amax(1)),
             ]
         )
         return lambda net, x, y: function(x, y)

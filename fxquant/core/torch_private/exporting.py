@@ -50,7 +50,7 @@ def _pool_sizes_without_guards() -> Iterator[None]:
             return (length + left + stride - 1) // stride
         return original(length, kernel, left, right, stride, dilation, ceil)
 
-    shapes.pooling_output_shape_pad_lr = size  # type: ignore[assignment]
+    shapes.pooling_output_shape_pad_lr = size
     try:
         yield
     finally:
