@@ -135,8 +135,10 @@ class RandomNet(nn.Module):
 
     def _activation(self):
         inplace = self.dice.random() < 0.4
+        if self.dice.random() < 0.15:
+            return self._call(self.dice.choice([nn.PReLU(self.width), nn.PReLU(), nn.Softsign()]))
         if self.dice.random() < 0.5:
-            kind = self.dice.choice([nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.LeakyReLU, nn.ELU])
+            kind = self.dice.choice([nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.LeakyReLU, nn.ELU, nn.Mish])
             return self._call(kind(inplace=inplace))
         function = self.dice.choice(
             [torch.relu_, torch.tanh_] if inplace else [F.relu, F.gelu, torch.tanh, torch.sin]
