@@ -14,6 +14,8 @@ from fxquant.passes.operands import is_only_moved
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _RANGE_SHARES = (0.5, 0.7, 0.85, 1.25)
+_FEWEST_PATCHES = 64
+"""On fewer, as of a pooled value, a narrower range looks better than it is."""
 _LEAST_IMPROVEMENT = 0.15
 """Other ops may read the value too, and their errors are not measured."""
 
@@ -51,7 +53,7 @@ def search_ranges(refinement: Refinement) -> None:
     """Narrow or widen each static range, by the error in the outputs of the layers that read it."""
     for shared in refinement.inputs("range search"):
         gain, grid = refinement.setting(shared)
-        if grid is not None:
+        if grid is not None and shared.layers[0].record.held_out.shape[1] >= _FEWEST_PATCHES:
             scales = (grid.scale * torch.tensor(_RANGE_SHARES, device="cpu")).tolist()
             settings = [(gain, replace(grid, scale=scale)) for scale in scales]
             trials = [Trial(layer) for layer in shared.layers]

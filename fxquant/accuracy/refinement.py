@@ -128,6 +128,7 @@ class Refinement:
                 headroom = self._decisions.headroom.get(site.name, 1.0)
                 channels = channels_of(site, shape_of(layers[0].call["input"]), None, headroom)
                 if channels is not None:
+                    channels = channels.read_by([layer.call for layer in layers], headroom)
                     inputs.append(
                         SharedInput(layers, site, channels, site.name if mode == "static" else None)
                     )

@@ -104,6 +104,7 @@ class _Decider:
         may_clip = not first.op.can_be_dynamic_by_default and headroom == 1
         channels = channels_of(site, shape, grid if may_clip else None, headroom)
         if channels is not None and all(self.schemes[name].tunable for name in names):
+            channels = channels.read_by([self.calls[name] for name in names], headroom)
             readers = [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in names]
             benefit = LEAST_COSTLY_BENEFIT if self._gain_is_costly(point, names) else LEAST_BENEFIT
             static = best_gain(channels, readers, False, benefit)

@@ -7,7 +7,7 @@ candidate.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -21,6 +21,8 @@ TINY = 1e-100
 _SAMPLED_ROWS = 64
 _COARSEST_ROWS = 8
 _LOUDEST_ROW = 4.0
+_MOST_EFFECT = 1.25
+"""A channel is expected to move a layer's output by at most this many times what any was seen to."""
 _TYPICAL_PEAK = 3.0
 """In standard deviations: how far the channels reach within one token."""
 _TYPICAL_SPIKE = 0.7
@@ -67,6 +69,20 @@ class Channels:
         limits = (low - room).clamp(least, 0), (high + room).clamp(0, greatest)
         return cls(*limits, mean, variance, inexact, torch.stack((high - mean, mean - low)))
 
+    def read_by(self, calls: Sequence[Call], headroom: float) -> Self:
+        """Without the room in which a channel would move these layers' outputs more than any was seen to.
+
+        A channel that is seldom active shows its size only by its weights: where they are large, it is small.
+        """
+        strength = torch.stack([_column_norms(call, len(self.mean)) for call in calls]).norm(dim=0)
+        peak = torch.maximum(self.mean + self.reach[0], self.reach[1] - self.mean)
+        effect = _MOST_EFFECT * headroom * float((strength * peak).max())
+        if not 0 < effect < math.inf:
+            return self
+        return replace(
+            self, low=self.low.maximum(-effect / strength), high=self.high.minimum(effect / strength)
+        )
+
     @property
     def width(self) -> torch.Tensor:
         return (self.high - self.low).clamp(min=TINY)
@@ -96,6 +112,12 @@ class Channels:
         """The grid that holds every channel's range after `gain`."""
         scale = float(self.static_step(gain).float())
         return ActivationQParams(scale, min(round(-float((gain * self.low).min()) / scale), 255))
+
+
+def _column_norms(call: Call, channels: int) -> torch.Tensor:
+    rows, groups = call.op.rows(call.module), call.op.groups(call.module)
+    by_channel = rows.reshape(groups, len(rows) // groups, -1).square().sum(1).view(channels, -1)
+    return by_channel.sum(1).cpu().double().sqrt()
 
 
 def positions_in(shape: Sequence[int], axis: int) -> int:

@@ -196,3 +196,15 @@ def test_the_forecast_of_a_dynamic_step(spike):
     measured = ((x.amax(1) - x.amin(1)) / 255).square().mean().sqrt()
     forecast = channels_of(site, x.shape, None).dynamic_step(torch.ones(1, 256))
     assert float(forecast) == pytest.approx(float(measured), rel=0.25)
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+def test_a_small_channel_that_is_seldom_active(recipe):
+    """Only its large weights show that it is small. Room as wide as the others' would swamp the weight."""
+    model, sizes = nn.Sequential(nn.Conv2d(64, 32, 1)), 300 ** torch.linspace(0, 1, 64).view(-1, 1, 1)
+    thresholds = torch.tensor([4.0, 0, 0, 0]).repeat(16).view(-1, 1, 1)
+    *batches, unseen = ((x - thresholds).relu() for x in images(5, 64))
+    balanced = quality(model, quantize(model, batches, recipe=recipe), unseen)
+    model[0].weight.data /= sizes
+    quantized = quantize(model, [x * sizes for x in batches], recipe=recipe)
+    assert quality(model, quantized, unseen * sizes) > balanced - 3
