@@ -56,7 +56,11 @@ def in_onnx_runtime(path: Path, threads: int, exact: bool) -> Callable[..., torc
 def in_openvino(path: Path, inputs: Inputs, threads: int) -> torch.Tensor:
     import openvino
 
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
     return torch.from_numpy(
         openvino.Core().compile_model(path, "CPU", options)([x.numpy() for x in inputs])[0]
     )

@@ -33,6 +33,11 @@ class InputCheck:
         return checked
 
 
+def is_in_memory(x: torch.Tensor) -> bool:
+    """Whether generated code finds the tensor's values at its address. A lazy or freed tensor has none."""
+    return x.is_cpu and not x.is_neg() and x.numel() > 0 and x.data_ptr() > x.storage_offset() * x.itemsize
+
+
 def _input_readers(program: Program) -> list[tuple[str, tuple[torch.dtype, ...] | None]]:
     """For each input, a step that reads it and its possible dtypes (None if only its shape counts)."""
     readers: dict[str, Any] = {name: (name, None) for name in program.inputs}

@@ -6,6 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from fxquant.core.torch_private.dispatch import is_intercepted
+from fxquant.kernels.inputs import is_in_memory
+
 _CACHED_VALUES = 2**20
 
 
@@ -14,8 +17,8 @@ def channel_moments(blocks: torch.Tensor) -> np.ndarray:
 
     A value that is not finite makes its norm so, and may spoil the other three.
     """
-    is_plain = type(blocks) is torch.Tensor and blocks.dtype == torch.float32 and not blocks.is_neg()
-    if is_plain and blocks.is_cpu and blocks.is_contiguous() and blocks.numel() and (native := _native()):
+    is_plain = type(blocks) is torch.Tensor and blocks.dtype == torch.float32 and not is_intercepted()
+    if is_plain and is_in_memory(blocks) and blocks.is_contiguous() and (native := _native()):
         reduced = native(blocks)
         if reduced is not None:
             return reduced

@@ -123,3 +123,9 @@ def test_live_buffers_never_overlap():
             apart = start + size <= other.address.offset or other.address.offset + other.size <= start
             assert apart or other.last_use < now
         buffers.append(new)
+
+
+def test_a_tensor_without_memory_never_reaches_native_code():
+    x = torch.randn(2, 3, 8, 8)[1:]
+    x.untyped_storage().resize_(0)
+    assert NativeSegment(*network())([x]) is None

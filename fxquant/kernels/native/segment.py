@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxquant.kernels.inputs import is_in_memory
 from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.residency import release_compiler
 from fxquant.kernels.native.flow import Flow
@@ -111,7 +112,7 @@ class NativeSegment:
 
         If `seconds` is given, each step's time is added under its name.
         """
-        if not all(tensor.is_cpu and not tensor.is_neg() for tensor in inputs):
+        if not all(map(is_in_memory, inputs)):
             return None
         threads = torch.get_num_threads()
         key = channels_last, threads, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
