@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxquant.capture import export, symbolic
@@ -85,7 +86,7 @@ def capture(
     if boundary.has_example and any(map(awaits_first_call, source.modules())):
         Oracle(source, boundary)
     search = _Search(source, boundary, is_opaque, dynamic_shapes, copy)
-    with without_global_hooks():
+    with without_global_hooks(), torch.random.fork_rng(devices=[]):
         return search.run(frontend)
 
 
@@ -191,6 +192,8 @@ class _Search:
     def _checked(self, flat: FlatGraph, source: nn.Module, boundary: Boundary, frontend: str) -> Captured:
         modules = [node for node in flat.graph.nodes if node.op == "call_module"]
         opaque = [node for node in modules if self.is_opaque(node.target, flat.attributes[node.target])]
+        if self.oracle is not None:
+            self.oracle.check_state(flat.graph)
         model = _assemble(flat, source, boundary)
         model.meta["frontend"] = frontend
         for node in opaque:

@@ -19,6 +19,7 @@ from fxquant.capture.conditions import Condition, check_inputs, first_failure
 from fxquant.capture.exported_graph import flat_graph
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
 from fxquant.capture.guards import GuardLog
+from fxquant.capture.layers import layer_settings, reconfigured_layers
 from fxquant.capture.shadowing import shadowed_builtins
 from fxquant.capture.structure import leaves_of, parts_of
 from fxquant.core.errors import CaptureError, ConfigError
@@ -41,6 +42,8 @@ class _Export:
     inputs: list[Node]
     output: Any
     conditions: tuple[Condition, ...]
+    reconfigured: set[str]
+    """The paths of the layers whose settings `forward` assigns to."""
 
 
 def trace(
@@ -54,7 +57,13 @@ def trace(
         exported = _export(fresh_model(), boundary, leaves, _per_leaf(dynamic_shapes, boundary))
     model = fresh_model()
     leaves_out = leaves_of(exported.output)
-    flat = flat_graph(exported.program, model, exported.output, [isinstance(x, _TRACED) for x in leaves_out])
+    flat = flat_graph(
+        exported.program,
+        model,
+        exported.output,
+        [isinstance(x, _TRACED) for x in leaves_out],
+        exported.reconfigured,
+    )
     add_input_check(flat, boundary, exported.conditions)
     return flat, model
 
@@ -130,7 +139,8 @@ class _OnLeaves(nn.Module):
 
 
 def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: Sequence[Any]) -> _Export:
-    log, outputs = GuardLog(), []
+    log, outputs, settings = GuardLog(), [], layer_settings(model)
+    reconfigured: set[str] = set()
 
     def call(module: nn.Module, fakes: Sequence[Any]) -> list[Any]:
         with (
@@ -140,6 +150,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
             _PoolsInTwoAxes(),
         ):
             outputs.append(boundary.call(module, fakes))
+        reconfigured.update(reconfigured_layers(module, settings))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
     with ONE_TRACER_AT_A_TIME, _quiet(), export_settings(), plain_transformers(), torch.no_grad():
@@ -152,7 +163,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
     names = program.graph_signature.user_inputs
     inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     conditions = log.conditions(program.graph, [node.meta["val"] for node in inputs])
-    return _Export(program, inputs, outputs[-1], conditions)
+    return _Export(program, inputs, outputs[-1], conditions, reconfigured)
 
 
 def _recurrences(model: nn.Module) -> contextlib.AbstractContextManager[None]:

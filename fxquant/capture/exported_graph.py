@@ -25,7 +25,9 @@ _PREFIX = "model"
 _OPERATORS = {"div": "truediv", "rsub": "sub", "floor_divide": "floordiv", "remainder": "mod"}
 
 
-def flat_graph(program: Any, model: nn.Module, output: Any, is_traced: Sequence[bool]) -> FlatGraph:
+def flat_graph(
+    program: Any, model: nn.Module, output: Any, is_traced: Sequence[bool], reconfigured: set[str]
+) -> FlatGraph:
     """`is_traced` tells, for each leaf of `output`, whether the program returns it."""
     copier = _Copier(model)
     values = {**program.state_dict, **program.constants}
@@ -38,7 +40,7 @@ def flat_graph(program: Any, model: nn.Module, output: Any, is_traced: Sequence[
     results = iter(copier.copy(program.graph_module, inputs))
     leaves = zip(returned_leaves(output), is_traced, strict=True)
     copier.graph.output([next(results) if traced else leaf for leaf, traced in leaves])
-    copier.restore_layers()
+    copier.restore_layers(reconfigured)
     used = set(named_paths(copier.graph))
     attributes = {path: value for path, value in copier.attributes.items() if path in used}
     return FlatGraph(copier.graph, attributes, copier.scopes, output, copier.spellings)
@@ -116,12 +118,12 @@ class _Copier:
             return None
         return module if module in self.first_paths else None
 
-    def restore_layers(self) -> None:
+    def restore_layers(self, but: set[str]) -> None:
         calls = [node for node in self.graph.nodes if node in self.module_calls]
         for _, group in itertools.groupby(calls, self.module_calls.get):
             nodes = list(group)
             path = self.scopes[nodes[0]]
-            if path and is_layer(module := self.model.get_submodule(path)):
+            if path and path not in but and is_layer(module := self.model.get_submodule(path)):
                 self._restore_layer(path, module, nodes)
         for node in self.graph.nodes:
             node.meta.pop("is_tensor", None)

@@ -1,5 +1,6 @@
 """Which modules a graph calls whole."""
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -21,3 +22,21 @@ def is_layer(module: nn.Module) -> bool:
         or type(module) is Region
         or (is_spelling(type(module)) and not isinstance(module, ReferenceLayer))
     )
+
+
+Settings = dict[tuple[str, str], object]
+
+
+def layer_settings(model: nn.Module) -> Settings:
+    """By path and name. A layer whose settings `forward` assigns to cannot be one call with fixed ones."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        if is_layer(module)
+        for name, value in vars(module).items()
+        if not name.startswith("_") and not isinstance(value, torch.Tensor)
+    }
+
+
+def reconfigured_layers(model: nn.Module, before: Settings) -> list[str]:
+    return [key[0] for key, value in layer_settings(model).items() if before.get(key, value) is not value]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.hooks import HookWatch
@@ -16,6 +16,7 @@ from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private.modules import own_state
 from fxquant.core.user_code import line_of
 from fxquant.graph.example import Behaviour, plain_run, record_run, trial_run
+from fxquant.ops.builder import measures
 
 
 class Mismatch(CaptureError):
@@ -35,6 +36,7 @@ class Oracle:
         self.stores_in_arguments = False
         """Whether a call puts tensors that it does not return into a list, dict or object that it was given."""
         self.nested_encoders: set[str] = set()
+        self.generator = torch.get_rng_state()
         before = _plain_state(model)
         with (
             self.hooks.watching(model),
@@ -56,6 +58,8 @@ class Oracle:
         """The attributes that calls assign to."""
         self.counters = [n for n in self.changed if type(after[n]) is int and after[n] != after_one.get(n)]
         """Those among them that are numbers, and go on changing."""
+        self.replaced = [n for n in self.changed if _is_other_tensor(before.get(n), after[n])]
+        """Those among them that held a tensor, and now hold other values."""
 
     def _run(self, model: nn.Module, boundary: Boundary) -> None:
         call = boundary.with_arguments(cloned(boundary.arguments))
@@ -76,12 +80,19 @@ class Oracle:
     def check(self, graph: GraphModule) -> dict[Node, Behaviour]:
         """Raise unless `graph` agrees. Records its tensors on the example, and returns what each node did."""
         with trial_run(graph):
+            torch.set_rng_state(self.generator)
             (example, expected), *others = self.calls
             actual, behaviours = record_run(graph, cloned(example))
             self._compare(actual, expected, "the example inputs")
             for arguments, expected in others:
                 self._compare(plain_run(graph, cloned(arguments)), expected, "inputs like the example")
         return behaviours
+
+    def check_state(self, graph: Graph) -> None:
+        """Refuse a graph that reads a tensor which calls replace. It may take many calls for that to show."""
+        for node in graph.find_nodes(op="get_attr"):
+            if node.target in self.replaced and not all(map(measures, node.users)):
+                raise Mismatch(f"forward reads {node.target}, and assigns to it")
 
     def check_results(self, graph: GraphModule) -> None:
         """Like `check`, but it records nothing."""
@@ -138,6 +149,11 @@ def _plain_state(model: nn.Module) -> dict[str, Any]:
         for path, module in model.named_modules()
         for name, value in own_state(module)
     }
+
+
+def _is_other_tensor(before: Any, after: Any) -> bool:
+    are_dense = all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (before, after))
+    return are_dense and before.shape == after.shape and not torch.equal(before, after)
 
 
 def _differs(before: Any, after: Any) -> bool:

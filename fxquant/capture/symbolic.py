@@ -18,7 +18,7 @@ from fxquant.capture.boundary import Boundary, returned_leaves
 from fxquant.capture.bytecode import answer_that_raises, is_caching
 from fxquant.capture.conditions import require
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
-from fxquant.capture.layers import is_layer
+from fxquant.capture.layers import is_layer, layer_settings, reconfigured_layers
 from fxquant.capture.partial_run import PartialRun
 from fxquant.capture.proxies import PACKING, TRACEABLE_BUILTINS, StandIn, packing_kept_whole
 from fxquant.capture.shadowing import shadowed_builtins
@@ -200,7 +200,12 @@ class _Tracer(Tracer):
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def run(*leaves: Proxy) -> list[Any]:
+            settings, generator = layer_settings(self.root), torch.get_rng_state()
             self.output = self.boundary.call(self.root, leaves)
+            if changed := reconfigured_layers(self.root, settings):
+                raise TraceError(f"forward changes the settings of {changed[0]}")
+            if not torch.equal(generator, torch.get_rng_state()):
+                raise TraceError("forward draws random numbers, which the graph would keep for ever")
             if self.undecided is not None:
                 raise self.undecided
             self._fix_keys()

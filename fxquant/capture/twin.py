@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import operator
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private import modules as private
@@ -91,22 +93,23 @@ def _without_wrappers(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn
     return done[module]
 
 
+class _DroppingHistory(TorchFunctionMode):
+    """deepcopy rejects tensors with a history, such as the `weight` that hook-based weight norm leaves."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     for module in model.modules():
         empty = (value for value in vars(module).values() if type(value) in _TABLES and not value)
         memo.update({id(table): type(table)() for table in empty})  # for speed
-        for _, value in private.own_state(module):
-            items = (
-                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-            )
-            # deepcopy rejects tensors with a history, such as the `weight` that hook-based weight norm leaves.
-            memo.update(
-                {id(x): x.detach().clone() for x in items if isinstance(x, torch.Tensor) and not x.is_leaf}
-            )
-            if isinstance(value, _HANDLES):
-                memo[id(value)] = value
+        memo.update({id(value): value for value in vars(module).values() if isinstance(value, _HANDLES)})
     try:
-        twin = copy.deepcopy(model, memo)
+        with _DroppingHistory():
+            twin = copy.deepcopy(model, memo)
     except Exception as error:
         raise CaptureError(
             f"{type(model).__name__} cannot be copied, and fxquant never changes the original: {error}. "
@@ -115,10 +118,10 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     for module in twin.modules():
         if "forward" in vars(module):
             module.forward = private.uncompiled(module.forward)
-        tables: list[Any] = [value for value in vars(module).values() if isinstance(value, dict | list)]
-        for table in (vars(module), *tables):
+        tables: list[Any] = [vars(module), *(v for v in vars(module).values() if isinstance(v, dict | list))]
+        for table in tables:
             for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
-                if isinstance(value, types.FunctionType | types.MethodType):
+                if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
                     table[key] = _rebound(value, memo)
     return twin
 
@@ -126,7 +129,11 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _rebound(value: Any, memo: dict[int, Any], outer: tuple[Any, ...] = ()) -> Any:
     """deepcopy shares functions, so a hook or a lambda that mentions `self` would go on using the original."""
     if isinstance(value, types.MethodType):
-        return types.MethodType(value.__func__, memo.get(id(value.__self__), value.__self__))
+        owner = memo.get(id(value.__self__), value.__self__)
+        return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+    if type(value) is functools.partial and (function := _rebound(value.func, memo, outer)) is not value.func:
+        copied = memo.get(id(value), value)
+        return functools.partial(function, *copied.args, **copied.keywords)
     if not isinstance(value, types.FunctionType) or value in outer:
         return memo.get(id(value), value)
     cells = list(value.__closure__ or ())

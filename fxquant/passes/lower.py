@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from fxquant.graph.edits import PathChooser
 from fxquant.graph.facts import Facts, facts, name_of, record, set_facts, tensor_of
 from fxquant.graph.model import Model
-from fxquant.passes.programs import Unit, build_region, is_rounding, units_of
+from fxquant.passes.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
 
 
 def lower(reference: Model, backend: str) -> Model:
@@ -35,12 +35,16 @@ def lower(reference: Model, backend: str) -> Model:
         inputs = list(dict.fromkeys(s for node in nodes for s in needs[node] if stage_of[s] != number))
         outputs = [node for node in nodes if node in crossing]
         path = paths.choose(f"region_{len(regions)}")
-        regions[path] = build_region([units[node] for node in nodes], inputs, outputs, backend)
+        regions[path] = region = build_region([units[node] for node in nodes], inputs, outputs, backend)
+        contiguous = wrongly_channels_last(region.program, inputs, outputs)
         call = graph.create_node("call_module", path, tuple(new[source] for source in inputs))
         record(call, name=path)
         for index, node in enumerate(outputs):
             new[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
             set_facts(new[node], Facts(name_of(node), tensor=tensor_of(node), kernel=True))
+            if node in contiguous:
+                new[node] = graph.call_method("contiguous", (new[node],))
+                record(new[node], name=f"{name_of(node)}:contiguous", tensor=tensor_of(node))
     return reference.derive(graph, "lowered", regions)
 
 

@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 from fxquant.graph.edits import module_of
-from fxquant.graph.facts import facts, name_of, tensor_of
+from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
 from fxquant.graph.model import Model
 from fxquant.graph.registry import Call, recognise
-from fxquant.kernels import steps
+from fxquant.kernels import dataflow, steps
 from fxquant.kernels.program import Program, Quant, Step
 from fxquant.nn.region import Region, StepNote
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
@@ -114,6 +114,24 @@ def _format(node: Node, rounding: StaticRounding, constants: dict[str, torch.Ten
         return Quant(grid.scale, grid.zero_point, grid.qmin, grid.qmax)
     constants[f"{node.name}_gain"] = rounding.gain
     return Quant(grid.scale, grid.zero_point, grid.qmin, grid.qmax, f"{node.name}_gain", rounding.axis)
+
+
+def wrongly_channels_last(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """A program gives all its images one layout. These are not channels-last in float, and a `view` may follow."""
+    if not (program.channels_last or any(map(_is_channels_last, inputs))):
+        return []
+    images = (node for node in outputs if node.name in dataflow.image_values(program))
+    return [
+        node
+        for node in images
+        if len(shape_of(node)) in (4, 5) and not _is_channels_last(node) and _has_layouts(node)
+    ]
+
+
+def _has_layouts(image: Node) -> bool:
+    """With one channel or one pixel, both layouts are the same."""
+    _, channels, *sides = shape_of(image)
+    return channels > 1 and max(sides) > 1
 
 
 def _is_channels_last(node: Node) -> bool:

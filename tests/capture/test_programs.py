@@ -1,5 +1,6 @@
 """Models as programs hold them: with closures, handles, converted parts and transforms."""
 
+import functools
 import threading
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import CaptureError, FxQuantWarning
 from tests.support.checks import assert_matches, converted_on, prepared_on, rows_of
 from tests.support.nets import TinyResNet, conv, image, net, norm
 
@@ -149,3 +150,68 @@ def test_comparing_a_model_whose_cache_has_filled():
     model, x = with_cache(), torch.randn(4, 5, 8)
     comparison = fxquant.compare(model, converted_on(model, (x,)), [x])
     assert {row.name for row in comparison.rows} >= {"a", "b"} and comparison.output_sqnr > 30
+
+
+def test_features_that_a_partial_and_an_object_collect():
+    class Tap:
+        def keep(self, module, args, output):
+            self.value = output
+
+    model = net(lambda m, x: m.body(x) + m.tap.value + m.seen["first"], body=nn.Sequential(conv(), conv()))
+    model.tap, model.seen = Tap(), {}
+    model.body[0].register_forward_hook(model.tap.keep)
+    model.body[0].register_forward_hook(
+        functools.partial(lambda key, *call: model.seen.update({key: call[-1]}), "first")
+    )
+    model(x := image(batch=8))  # leaves tensors with a history behind
+    with pytest.warns(FxQuantWarning, match="A hook on"):
+        assert_matches(model, converted_on(model, (x,)), (image(),))
+
+
+def resizing(m, x):
+    m.up.size = x.shape[2:]
+    return m.up(m.a(x)[..., ::2])
+
+
+def dilating(m, x):
+    total = 0
+    for step in (1, 2):
+        m.a.dilation = m.a.padding = (step, step)
+        total = total + m.a(x)
+    return total
+
+
+@pytest.mark.parametrize("forward", [resizing, dilating])
+def test_a_layer_whose_settings_forward_assigns_to(forward):
+    model = net(forward, a=conv(), up=nn.Upsample((8, 8)))
+    model(image())
+    quantized = converted_on(model, (image(batch=8),))
+    assert fxquant.summary(quantized).int8_share == 1
+    assert_matches(model, quantized, (image(height=12, width=10),))
+
+
+def test_noise_of_a_fixed_size_is_drawn_in_each_call():
+    model, x = net(lambda m, x: m.a(x) + 1e-5 * torch.randn(8), a=conv()), image()
+    generator = torch.get_rng_state()
+    prepared = fxquant.prepare_fx(model, None, (x,))
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not torch.equal(prepared(x), prepared(x))
+
+
+def test_state_that_shows_only_after_many_calls_is_refused():
+    def forward(m, x):
+        m.queue = torch.cat([m.queue[1:], x[None]])
+        return m.a(m.queue[0] + x)
+
+    model = net(forward, a=conv())
+    model.register_buffer("queue", torch.zeros(5, 2, 4, 8, 8))
+    with pytest.raises(CaptureError, match="forward assigns to queue"):
+        fxquant.prepare_fx(model, None, (image(),))
+
+
+def test_an_output_that_is_contiguous_in_float_can_be_viewed():
+    model = net(lambda m, x: m.b(m.a(x.permute(0, 3, 1, 2)).contiguous()), a=conv(), b=conv())
+    x = torch.randn(2, 8, 8, 4)
+    quantized = converted_on(model, (x,))
+    assert quantized(x).stride() == model(x).stride()
+    assert_matches(model, quantized, (x,))
