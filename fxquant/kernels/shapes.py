@@ -51,7 +51,7 @@ def output_shape(step: Step, program: Program, constants: Constants, shapes: Sha
 
 
 def broadcast(step: Step, first: Shape, second: Shape) -> Shape:
-    if first == second:
+    if len(first) == len(second) and first == second:  # else a free batch would be compared with channels
         return first
     rank = max(len(first), len(second))
     pairs = zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True)
