@@ -77,7 +77,7 @@ def test_a_model_with_a_converted_part(tmp_path):
 
 
 def test_torchvisions_normalisation_inside_a_model(tmp_path):
-    from torchvision import transforms
+    transforms = pytest.importorskip("torchvision.transforms")
 
     model = nn.Sequential(transforms.Normalize([0.4] * 4, [0.2] * 4), conv()).eval()
     fxquant.save(converted_on(model, (image(batch=8),)), tmp_path / "model")
