@@ -1,11 +1,13 @@
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import fxquant
 from fxquant.observers.fake_quant import FakeQuantSite
@@ -171,3 +173,26 @@ def test_ranks_under_ddp_end_with_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_train_one_rank, (str(tmp_path),), nprocs=2)
     assert torch.equal(torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"))
+
+
+class Computing(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.first, self.other, self.product = nn.Linear(4, 4), nn.Parameter(torch.randn(4, 4)), product
+        self.register_buffer("mask", torch.eye(4))
+
+    def forward(self, x):
+        return self.product(self, self.first(x))
+
+
+@pytest.mark.parametrize("frontend", ["symbolic", "export"])
+def test_a_mask_or_tie_that_training_drops_is_named(frontend):
+    x, pruned = torch.randn(2, 4), nn.Sequential(nn.Linear(4, 4))
+    prune.l1_unstructured(pruned[0], "weight", 0.5)
+    masked, tied = (lambda m, y: F.linear(y, m.other * m.mask)), (lambda m, y: y @ m.first.weight)
+    for model in (pruned, Computing(masked), Computing(tied)):
+        with pytest.warns(fxquant.FxQuantWarning, match="train as plain weights"):
+            prepare(model, x, frontend=frontend)
+    with warnings.catch_warnings(action="error", category=fxquant.FxQuantWarning):
+        for product in (lambda m, y: y @ m.other.t(), lambda m, y: F.linear(y, m.first.weight)):
+            prepare(Computing(product), x, frontend=frontend)

@@ -17,6 +17,7 @@ from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
 from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
+from fxquant.passes.computed_weights import ComputedWeights
 from fxquant.passes.insert_observers import insert_observers, weights_fingerprint
 from fxquant.passes.prepare import fuse, plan_model, rewrite_padding
 from fxquant.passes.qat import add_training_graph, prepare_for_training
@@ -77,7 +78,10 @@ def prepare_qat_fx(
     }
     with ordinary_tensors():
         twin = copy_model(model)
-        prepared = prepare_for_training(capture(twin, *example, **how), rules, weights_fingerprint(model))
+        captured = capture(twin, *example, **how)
+        computed = ComputedWeights(model, captured.model.graph)
+        prepared = prepare_for_training(captured, rules, weights_fingerprint(model))
+        computed.warn(prepared)
         try:
             add_training_graph(prepared, capture(twin, *example, training=True, **how))
         except (CaptureError, ConfigError) as error:
