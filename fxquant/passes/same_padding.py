@@ -10,6 +10,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from fxquant.core.errors import CaptureError
 from fxquant.core.padding import same_padding, same_padding_needs_size
+from fxquant.core.torch_private.modules import applied_padding
 from fxquant.graph.edits import constant_value, is_constant, respell, set_attribute
 from fxquant.graph.facts import inherit, name_of
 from fxquant.graph.model import Model
@@ -32,7 +33,9 @@ def make_padding_explicit(model: Model, *, every_mode: bool = False) -> None:
 def _rewrite_module(model: Model, call: Call, every_mode: bool) -> None:
     conv = call.module
     rule = getattr(conv, "padding_rule", None) or conv.padding
-    if rule == "valid":
+    if type(conv) in CONVS and conv.padding_mode != "zeros" and (every_mode or isinstance(rule, str)):
+        amounts = applied_padding(conv) if any(map(any, applied_padding(conv))) else []
+    elif rule == "valid":
         amounts = []
     elif isinstance(rule, str):
         amounts = _same(call, conv.kernel_size, conv.dilation, conv.stride, rule)

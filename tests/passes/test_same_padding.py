@@ -82,3 +82,10 @@ def test_lowering_folds_computed_padding_into_the_kernel(backend):
     assert not any(row.op == "pad" for row in rows.values())
     for height, width in itertools.product((5, 6), (9, 12)):
         assert_matches(model, quantized, (image(height=height, width=width),), 25)
+
+
+@pytest.mark.parametrize("reassigned", [(0, 0), (2, 1), "same", "valid"])
+def test_a_conv_that_reflects_keeps_the_padding_that_it_was_built_with(reassigned):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, padding=(1, 2), padding_mode="reflect")).eval()
+    model[0].padding, x = reassigned, torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(fxquant.prepare_fx(model, None, (x,))(x), model(x))

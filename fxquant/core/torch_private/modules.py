@@ -41,6 +41,12 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def applied_padding(conv: Any) -> list[tuple[int, int]]:
+    """What a conv pads each axis by unless its mode is "zeros". Assigning to `padding` does not change it."""
+    amounts = conv._reversed_padding_repeated_twice
+    return list(zip(amounts[0::2], amounts[1::2], strict=True))[::-1]
+
+
 def own_state(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """The module's buffers, parameters and plain attributes."""
     yield from module._buffers.items()
