@@ -19,23 +19,26 @@ from fxquant.observers.statistics import ChannelStatistics, read
 class ObserverSite(nn.Module):
     """Passes a tensor through, and shows its finite values to `observer` and to `channels`.
 
-    `channel_axis` is counted from the end; None treats the tensor as one channel.
+    `channel_axis` is counted from the end; None treats the tensor as one channel. `width` is the number of
+    channels that the next layer takes. A tensor that it is about to refuse leaves the statistics alone.
     """
 
-    def __init__(self, name: str, observer: nn.Module, channel_axis: int | None = None) -> None:
+    def __init__(
+        self, name: str, observer: nn.Module, channel_axis: int | None = None, width: int | None = None
+    ) -> None:
         super().__init__()
         self.name = name
         self.observer: Any = observer
         self.settings = settings_of(observer)
         """The observer's plain attributes before it saw any data."""
-        self.channel_axis = channel_axis
+        self.channel_axis, self.width = channel_axis, width
         self.channels = ChannelStatistics()
         self.fingerprint = ""
         """A digest of the weights upstream, by which state from another model is noticed."""
         self.register_load_state_dict_pre_hook(take_saved_shapes)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not isinstance(x, torch.Tensor) or x.is_meta or (reading := read(x, self.channel_axis)) is None:
+        if not self._fits(x) or (reading := read(x, self.channel_axis)) is None:
             return x
         self.channels.update(reading)
         observer = self.observer
@@ -44,6 +47,14 @@ class ObserverSite(nn.Module):
         else:
             observer(x.detach().float() if reading.complete else reading.values.to(x.device))
         return x
+
+    def _fits(self, x: object) -> bool:
+        if not isinstance(x, torch.Tensor) or x.is_meta:
+            return False
+        if self.width is None or self.channel_axis is None:
+            return True
+        has_channels = x.dim() >= -self.channel_axis and x.shape[self.channel_axis] == self.width
+        return has_channels and x.is_floating_point()
 
     @property
     def has_data(self) -> bool:

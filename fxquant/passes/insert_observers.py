@@ -17,7 +17,7 @@ from fxquant.passes.points import Point
 
 def observe(point: Point) -> nn.Module:
     assert point.scheme.activation is not None
-    return ObserverSite(point.name, point.scheme.activation(), point.channel_axis)
+    return ObserverSite(point.name, point.scheme.activation(), point.channel_axis, point.width)
 
 
 def insert_observers(

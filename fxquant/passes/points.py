@@ -6,7 +6,7 @@ if the value comes from a kernel and all that is done with it leads to static la
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
@@ -31,6 +31,8 @@ class Point:
     """The layers that take the value as their input."""
     readers: Mapping[str, str] = field(default_factory=dict)
     """Other nodes that may read it rounded, each with the name of the point that its result reaches next."""
+    width: int | None = None
+    """The channels that the layers take."""
 
 
 def place_points(
@@ -86,7 +88,7 @@ class _Placer:
         else:
             first, *rest = self.points.get(value) or [self._point(value, next(iter(readers.values())))]
             names = {user.name: point.name for user, point in readers.items()}
-            first = Point(first.name, first.value, first.scheme, first.channel_axis, first.layers, names)
+            first = replace(first, readers=names)
             self.points[value], self.leads_to[value] = [first, *rest], first
 
     def _add_layer_points(self, value: Node, layers: list[Node]) -> None:
@@ -96,7 +98,8 @@ class _Placer:
             alike[id(self.static[layer].activation), call.op.channel_axis(call.module)].append(layer)
         for (_, axis), group in alike.items():
             name = f"{name_of(value)}:out" if len(alike) == 1 else f"{name_of(group[0])}:in"
-            point = Point(name, value.name, self.static[group[0]], axis, tuple(layer.name for layer in group))
+            names, width = tuple(layer.name for layer in group), shape_of(value)[axis]
+            point = Point(name, value.name, self.static[group[0]], axis, names, width=width)
             self.points.setdefault(value, []).append(point)
 
     def _point(self, value: Node, later: Point) -> Point:

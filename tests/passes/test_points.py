@@ -1,9 +1,11 @@
+import pytest
 import torch
 from torch import nn
 
+import fxquant
 from fxquant.kernels.steps import Binary
 from fxquant.nn.region import Region
-from tests.support.checks import assert_matches, converted_on
+from tests.support.checks import assert_matches, converted_on, prepared_on
 from tests.support.nets import conv, image
 
 
@@ -25,3 +27,12 @@ def test_a_lone_add_with_an_activation_reads_rounded_operands():
     (add,) = (step for step in program.steps if isinstance(step, Binary))
     assert add.activation is not None and all(name in program.formats for name in add.inputs)
     assert_matches(model, quantized, (x,))
+
+
+def test_a_batch_that_the_first_layer_refuses_leaves_the_statistics_alone():
+    prepared = prepared_on(PooledSum().eval(), (image(),))
+    before = fxquant.get_observer_state_dict(prepared)
+    for wrong in (image(3) * 100, torch.full((2, 4, 8, 8), 255, dtype=torch.uint8), torch.ones(4, 8)):
+        with pytest.raises(fxquant.FxQuantError):
+            prepared(wrong)
+    torch.testing.assert_close(fxquant.get_observer_state_dict(prepared), before, rtol=0, atol=0)
