@@ -54,8 +54,8 @@ def test_a_planted_noisy_layer_comes_first_and_the_suggested_line_repairs_it(bui
 def test_a_layer_with_an_outlier_weight_comes_first_under_the_default_config():
     model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16)).eval()
     with torch.no_grad():
-        model[0].weight[0] = model[0].bias[0] = 0
-        model[1].weight[:, 0] = 300  # it reads a dead channel, so it only coarsens the grid
+        model[0].weight[0], model[0].bias[0] = model[0].weight[1], model[0].bias[1]
+        model[1].weight[:, 0], model[1].weight[:, 1] = 300, -300  # they cancel, so they only coarsen the grid
     x = torch.randn(64, 16)
     assert fxquant.compare(model, converted_on(model, (x,)), [x]).rows[0].name == "1"
 
