@@ -38,8 +38,11 @@ def check_network(seed, folder):
     frontend = dice.choice(["auto"] * 9 + ["export"])
     mapping = fxquant.get_default_qconfig_mapping(mode=mode)
     prepared = fxquant.prepare_fx(model, mapping, (example,), frontend=frontend)
-    if prepared.meta["frontend"] == "export" and depends_on_layout(model, other):
-        # A limit in docs/models.md: an exported graph copies where the model did for the example's layout.
+    if depends_on_layout(model, example) and other.is_contiguous() != example.is_contiguous():
+        try:
+            torch.testing.assert_close(run(prepared, other), run(model, other), rtol=1e-4, atol=1e-4)
+        except fxquant.FxQuantError as error:
+            assert "memory layout" in str(error)
         other = other.contiguous() if example.is_contiguous() else channels_last(other)
     with warnings.catch_warnings(action="ignore", category=fxquant.FxQuantWarning):
         restored = fxquant.convert_fx(prepared)  # not calibrated, until it is given a state_dict

@@ -13,6 +13,7 @@ from fxquant.capture.boundary import Boundary, attach_outputs
 from fxquant.capture.flat import FlatGraph
 from fxquant.capture.hooks import HookWatch, without_global_hooks
 from fxquant.capture.in_place import isolate_writes
+from fxquant.capture.layouts import guard_layout
 from fxquant.capture.oracle import Oracle
 from fxquant.capture.origins import record_origins
 from fxquant.capture.ranks import fold_rank_reads
@@ -113,6 +114,11 @@ class _Search:
                     break
             if fallback is not None:
                 self._warn(keep_hooks or self.oracle is None)
+                if self.oracle and not self.source.training:
+                    model = sibling(self.source)
+                    if not keep_hooks:
+                        self.oracle.hooks.remove_onlookers(model)
+                    guard_layout(fallback.model, model, self.boundary, self.oracle)
                 if frontend == "auto" and self.failures and (hidden := _hidden_layers(fallback.model)):
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
                     _warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")

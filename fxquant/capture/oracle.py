@@ -33,6 +33,8 @@ class Oracle:
     def __init__(self, model: nn.Module, boundary: Boundary) -> None:
         self.hooks = HookWatch()
         self.calls: list[tuple[Mapping[str, Any], Any]] = []
+        self.arguments_after: dict[str, Any] = {}
+        """The example's arguments as the first call left them."""
         self.stores_in_arguments = False
         """Whether a call puts tensors that it does not return into a list, dict or object that it was given."""
         self.nested_encoders: set[str] = set()
@@ -70,6 +72,8 @@ class Oracle:
             return model(*args, **kwargs)
 
         output = call.call(run, call.leaves())
+        if not self.calls:
+            self.arguments_after = cloned(dict(call.arguments))
         self.calls.append((boundary.arguments, cloned(output)))
         returned = set(map(id, leaves_of(output)))
         for value, before in passed:
@@ -101,9 +105,13 @@ class Oracle:
                 self._compare(plain_run(graph, cloned(arguments)), expected, "these inputs")
 
     def _compare(self, actual: Any, expected: Any, inputs: str) -> None:
-        same_structure = pattern_of(actual, _anything) == pattern_of(expected, _anything)
-        if not same_structure or not all(map(_agree, leaves_of(actual), leaves_of(expected))):
+        if not agree(actual, expected):
             raise Mismatch(f"the captured graph gives another result than the model on {inputs}")
+
+
+def agree(actual: Any, expected: Any) -> bool:
+    same_structure = pattern_of(actual, _anything) == pattern_of(expected, _anything)
+    return same_structure and all(map(_agree, leaves_of(actual), leaves_of(expected)))
 
 
 def _anything(leaf: Any) -> bool:

@@ -92,3 +92,38 @@ def test_a_kernels_result_lies_in_memory_as_the_float_one_where_that_shows(middl
     model, x = net(lambda m, x: m.b(middle(m.a(x))), a=conv(), b=conv()), image()
     torch.save(converted_on(model, (x,)), file := io.BytesIO())
     assert_matches(model, torch.load(io.BytesIO(file.getvalue()), weights_only=False), (x,))
+
+
+class WritesToItsCopy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        return self.last(y.contiguous().relu_() + y)
+
+
+def both_layouts():
+    x = image()
+    return x, x.contiguous(memory_format=torch.channels_last)
+
+
+def test_a_traced_write_that_the_example_shows_is_followed_in_both_layouts():
+    model, inputs = WritesToItsCopy().eval(), both_layouts()
+    prepared = fxquant.prepare_fx(model, None, inputs[:1], frontend="symbolic")
+    converted = fxquant.convert_fx(fxquant.calibrate(prepared, inputs, progress=False))
+    for x in inputs:
+        assert_matches(model, converted, (x,))
+
+
+@pytest.mark.parametrize(("frontend", "chosen"), [("export", 0), ("symbolic", 1)])
+def test_a_graph_that_holds_for_one_layout_refuses_the_other(frontend, chosen, tmp_path):
+    model, inputs = WritesToItsCopy().eval(), both_layouts()
+    prepared = fxquant.prepare_fx(model, None, (inputs[chosen],), frontend=frontend)
+    prepared(inputs[chosen])
+    fxquant.save(fxquant.convert_fx(prepared), tmp_path / "model.fxq")
+    loaded = fxquant.load(tmp_path / "model.fxq")
+    torch.testing.assert_close(loaded(inputs[chosen]), model(inputs[chosen]), rtol=0, atol=0.05)
+    with pytest.raises(fxquant.FxQuantError, match="memory layout of x"):
+        loaded(inputs[1 - chosen])
