@@ -71,7 +71,7 @@ class GuardedSide(NativeSegment):
             self.plan = super()._plan(*arguments)
         return self.plan
 
-    def _run(self, schedule, tensors, seconds):
+    def _run(self, schedule, tensors, seconds, before_range):
         copies = [self._guarded(len(extent(tensor))).copy_(extent(tensor)) for tensor in tensors]
         finished = self._execute(copies)
         assert all((buffer[-SLACK:] == CANARY).all() for buffer in self.buffers), "a kernel wrote into slack"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fxquant.kernels.dataflow import reads
 from fxquant.kernels.native.codegen.jit import Words
 from fxquant.kernels.native.kernel import Resources, StepKernel
+from fxquant.kernels.native.memory import View
 from fxquant.kernels.program import Program
 from fxquant.kernels.shapes import output_shape
 from fxquant.kernels.sizes import Shape
@@ -19,6 +20,8 @@ class Launch(NamedTuple):
     words: Words
     tasks: int
     scratch: int
+    measured: tuple[str, View] | None = None
+    """The value whose range this launch begins to take, and where it lies."""
 
 
 class Tail(NamedTuple):

@@ -37,6 +37,7 @@ class Plan:
     ) -> None:
         self.resources, self.shapes, self.threads = resources, shapes, threads
         self.target, self.formats = resources.target, resources.program.formats
+        self.channels_last = channels_last
         self.launches: list[Launch] = []
         self.arena = Arena()
         self.shared: dict[Hashable, Any] = {}
@@ -203,6 +204,10 @@ class Plan:
 
     def add(self, bound: Words, tasks: int, scratch: int) -> None:
         self.launches.append(Launch(self._now, bound, tasks, scratch))
+
+    def note_measured(self, name: str, view: View) -> None:
+        """Declares that the latest launch begins to take the range of the value `name`, from `view`."""
+        self.launches[-1] = self.launches[-1]._replace(measured=(name, view))
 
     def copy(self, source: View, destination: View, names: tuple[str, str] | None = None) -> None:
         """Copies between views of one shape. With `names`, from the first value's format to the second's."""

@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.residency import release_compiler
 from fxquant.kernels.native.flow import Flow
 from fxquant.kernels.native.kernel import Resources, StepKernel, UnsupportedCall, kernel_for
-from fxquant.kernels.native.memory import SLACK, round_up
+from fxquant.kernels.native.memory import SLACK, View, round_up
 from fxquant.kernels.native.pages import allocate
 from fxquant.kernels.native.plan import Plan
 from fxquant.kernels.native.targets import Target, current_target
 from fxquant.kernels.native.threads import Runner, state_layout
 from fxquant.kernels.program import Constants, Program
+
+BeforeRange = Callable[[str, View, int], None]
+"""Takes a value's name, its view and its address, and may change the value there."""
 
 _PLANS_KEPT = 384
 _SCRATCH_KEPT = 256 << 20
@@ -53,6 +56,7 @@ class Schedule:
 
     def __init__(self, plan: Plan) -> None:
         self.steps = [launch.step for launch in plan.launches]
+        self.measured = [launch.measured for launch in plan.launches]
         self.table = array("q", [0] * (2 * len(plan.launches)))
         for index, launch in enumerate(plan.launches):
             self.table[2 * index] = 8 * (len(self.table) - 2 * index)
@@ -107,10 +111,12 @@ class NativeSegment:
         inputs: Sequence[torch.Tensor],
         channels_last: bool = False,
         seconds: dict[str, float] | None = None,
+        before_range: BeforeRange | None = None,
     ) -> list[torch.Tensor] | None:
-        """The outputs, or None if the portable backend has to take this call.
+        """The outputs, or None if a kernel declined these shapes or met a NaN.
 
-        If `seconds` is given, each step's time is added under its name.
+        If `seconds` is given, each step's time is added under its name. `before_range` is called before a
+        dynamic layer takes the range of its input.
         """
         if not all(map(is_in_memory, inputs)):
             return None
@@ -123,21 +129,31 @@ class NativeSegment:
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for shape, strides, dtype in schedule.results
         ]
-        return outputs if self._run(schedule, [*inputs, *outputs], seconds) else None
+        return outputs if self._run(schedule, [*inputs, *outputs], seconds, before_range) else None
 
-    def _run(self, schedule: Schedule, tensors: list[torch.Tensor], seconds: dict[str, float] | None) -> bool:
+    def _run(
+        self,
+        schedule: Schedule,
+        tensors: list[torch.Tensor],
+        seconds: dict[str, float] | None,
+        before_range: BeforeRange | None,
+    ) -> bool:
         memory = self._scratch.at_least(schedule.size)
         arena, table = memory.data_ptr(), schedule.table.buffer_info()[0]
         roots = array("q", [0, 0, arena, *[tensor.data_ptr() for tensor in tensors]])
         run, where, state = self._runner.run, roots.buffer_info()[0], arena + schedule.state_offset
-        if seconds is None:
+        if seconds is None and before_range is None:
             run(where, table, state, len(schedule.steps), schedule.workers, *schedule.layout)
         else:
             for index, step in enumerate(schedule.steps):
                 start = time.perf_counter()
+                if before_range and (measured := schedule.measured[index]):
+                    value, view = measured
+                    before_range(value, view, roots[view.address.root] + view.address.offset)
                 run(where, table + 16 * index, state, 1, schedule.workers, *schedule.layout)
-                name = self._flow.kernels[step].step.name
-                seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+                if seconds is not None:
+                    name = self._flow.kernels[step].step.name
+                    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
         return not roots[NAN_FLAG]
 
     def _schedule(

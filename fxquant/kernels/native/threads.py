@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from fxquant.kernels.native.codegen import I32, I64, PTR, Builder, Value
+from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.jit import compile_routine
 from fxquant.kernels.native.memory import LINE, round_up
 from fxquant.kernels.native.targets import Target
@@ -67,7 +68,9 @@ def work(k: Builder) -> None:
                 begin = first + _add(k, claimed, chunk)
                 with k.when(begin < end):
                     stop = k.minimum(begin + chunk, end)
-                    k.invoke(bound, roots, begin, stop, scratch + LINE)
+                    # Once a kernel has given up, nobody reads this call's results.
+                    with k.when(_read(k, roots + 8 * NAN_FLAG).equals(0)):
+                        k.invoke(bound, roots, begin, stop, scratch + LINE)
                     finished.value += stop - begin
         with k.when(finished.value > 0):
             _add(k, done, finished.value)

@@ -217,7 +217,7 @@ class Builder(Instructions):
                 rest = self.where(wanted, high, low)
 
     def flag_nan(self, vector: Value) -> None:
-        """Have the whole call run again on the portable backend if a lane is NaN."""
+        """Give up if a lane is NaN."""
         lanes = vector.type.lanes
         if lanes not in self._nans:
             with self.at_entry():
@@ -225,7 +225,7 @@ class Builder(Instructions):
         self._nans[lanes].value |= vector.differs(vector).to(I32)
 
     def give_up(self) -> None:
-        """Have the whole call run again on the portable backend."""
+        """End the call without results. The executor then finds another way."""
         self.lines.append(f"store atomic i64 1, {self._roots + 8 * NAN_FLAG} monotonic, align 8")
 
     def module(self, name: str) -> str:
