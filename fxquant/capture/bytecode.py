@@ -3,25 +3,43 @@
 import dis
 from types import FrameType
 
-_PREFIXES = ("TO_BOOL", "EXTENDED_ARG")
-_LEAVING = ("JUMP", "RETURN", "FOR_ITER", "YIELD")
-
-
-def _instructions(frame: FrameType, start: int) -> list[dis.Instruction]:
-    return [i for i in dis.get_instructions(frame.f_code) if i.offset >= start and i.opname not in _PREFIXES]
+_BEFORE_A_BRANCH = ("COMPARE_OP", "TO_BOOL", "EXTENDED_ARG")
+"""Since Python 3.13 a comparison, or else `TO_BOOL`, asks for the truth value. Before, the branch did."""
+_UNCONDITIONAL = ("JUMP_FORWARD", "JUMP_BACKWARD")
+_LEAVING = ("RETURN", "YIELD")
 
 
 def answer_that_raises(frame: FrameType) -> bool | None:
-    """For a frame that is testing a condition: the value that leads straight to a `raise`, as in an `assert`."""
-    jump, *following = _instructions(frame, frame.f_lasti)
-    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
+    """For a frame that is testing a condition: the value that can only lead to a `raise`, as in an `assert`."""
+    code = list(dis.get_instructions(frame.f_code))
+    places = {instruction.offset: place for place, instruction in enumerate(code)}
+    place = max(place for offset, place in places.items() if offset <= frame.f_lasti)
+    while code[place].opname in _BEFORE_A_BRANCH:
+        place += 1
+    branch = code[place]
+    if not (branch.opname.startswith("POP_JUMP") and branch.opname.endswith(("TRUE", "FALSE"))):
         return None
-    jumps_on = jump.opname.endswith("TRUE")
-    for answer, path in ((not jumps_on, following), (jumps_on, _instructions(frame, jump.argval))):
-        end = next((i.opname for i in path if any(word in i.opname for word in ("RAISE", *_LEAVING))), None)
-        if end == "RAISE_VARARGS":
-            return answer
-    return None
+    jumps_on = branch.opname.endswith("TRUE")
+    paths = {not jumps_on: place + 1, jumps_on: places[branch.argval]}
+    return next((answer for answer, start in paths.items() if _always_raises(code, places, start)), None)
+
+
+def _always_raises(code: list[dis.Instruction], places: dict[int, int], start: int) -> bool:
+    """Follows every jump, since versions of Python lay out the same statement in different ways."""
+    pending, seen = [start], set()
+    while pending:
+        place = pending.pop()
+        name = code[place].opname
+        if name.startswith(_LEAVING):
+            return False
+        if place in seen or name in ("RAISE_VARARGS", "RERAISE"):
+            continue
+        seen.add(place)
+        if code[place].opcode in dis.hasjrel:
+            pending.append(places[code[place].argval])
+        if not name.startswith(_UNCONDITIONAL):
+            pending.append(place + 1)
+    return True
 
 
 def is_caching(frame: FrameType) -> bool:
