@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Runs the tests in the environment of the first prerequisite. PYTHONPATH makes the processes that tests start
-# import this checkout, even from an environment that another checkout built.
-PYTEST = OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)" $(<D)/bin/python -m pytest -q -n 2 $(ARGS)
+# import this checkout, even from an environment that another checkout built. Packages are installed without
+# bytecode, so Python must be free to write it, or each of those processes would compile torch again.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(CURDIR)" $(<D)/bin/python -m pytest -q -n 2 $(ARGS)
 # Every bound of the form `>=` in pyproject.toml's dependencies, taken as `==`.
-LOWER_BOUNDS = $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' | tr '>' '=' | sort -u)
+LOWER_BOUNDS = $(shell sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z0-9]+>=[0-9.]+' | tr '>' '=' | sort -u)
 
 # $(call install,interpreter,arguments of pip) fills the environment that holds the target, which is a stamp.
 define install
