@@ -1,7 +1,9 @@
 """Private torch interfaces around `torch.export`: how it reasons about sizes, and what it leaves in graphs."""
 
 import contextlib
+import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -25,7 +27,7 @@ def export_settings() -> Iterator[None]:
     import torch.fx.experimental._config as shapes
     from torch._subclasses.fake_tensor import FakeTensor
 
-    before = torch.fx.config.do_not_emit_stack_traces
+    before = getattr(torch.fx.config, "do_not_emit_stack_traces", False)  # new in torch 2.12
     torch.fx.config.do_not_emit_stack_traces = True
     FakeTensor.contiguous = _contiguous  # type: ignore[method-assign, assignment]
     FakeTensor.data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
@@ -73,11 +75,39 @@ def plain_transformers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def rolled_recurrences() -> Iterator[None]:
-    """Export works out an LSTM's or GRU's result by unrolling it, which would fix the sequence length."""
-    from torch.export import _patches
+    """Export works out a recurrent layer's result by unrolling it, which would fix the sequence length.
 
-    with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+    The graph keeps the layer as one operator, so this thread's export needs only the shapes of its results.
+    """
+    import torch._decomp  # registers the kernels that unroll
+
+    thread = threading.get_ident()
+
+    def kernel(original: Callable[..., Any], *args: Any) -> Any:
+        return (_recurrence_results if threading.get_ident() == thread else original)(*args)
+
+    def install(tables: dict[Any, dict[Any, Any]]) -> None:
+        for operator, kernels in tables.items():
+            operator.py_kernels.update(kernels)
+            operator._dispatch_cache.clear()
+
+    keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+    operators = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    before = {op: {key: op.py_kernels[key] for key in keys} for op in operators}
+    install({op: {key: functools.partial(kernel, before[op][key]) for key in keys} for op in operators})
+    try:
         yield
+    finally:
+        install(before)
+
+
+def _recurrence_results(x: torch.Tensor, state: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
+    """Empty results in torch's own layout, which is time-major even with `batch_first`."""
+    *_, bidirectional, batch_first = settings
+    states = state if isinstance(state, list | tuple) else [state]
+    length, batch = x.size(int(batch_first)), x.size(int(not batch_first))
+    output = x.new_empty(length, batch, states[0].size(-1) * (1 + bidirectional))
+    return output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states)
 
 
 def _contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -132,7 +162,8 @@ class SizeSolver:
 
     @property
     def example_values(self) -> dict[Any, Any]:
-        return self._env.backed_var_to_val
+        env = self._env
+        return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val  # torch 2.10
 
     def guards(self) -> list[Any]:
         deferred = (check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks)
