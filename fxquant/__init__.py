@@ -6,6 +6,8 @@ import typing as _typing
 
 import torch as _torch
 
+import fxquant.core.forks as _forks
+
 # Exported and traced models need the op `fxquant::run` and an output type before any name is asked for.
 import fxquant.core.output as _output  # noqa: F401
 import fxquant.kernels.library as _library  # noqa: F401
@@ -20,9 +22,10 @@ else:
     def __getattr__(name: str) -> _typing.Any:
         if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
             if name != "nn" and _util.find_spec(f"fxquant.{name}") is not None:
-                return _importlib.import_module(f"fxquant.{name}")
+                with _forks.no_forks():
+                    return _importlib.import_module(f"fxquant.{name}")
             # The modules' constants must not take on the caller's default device or mode.
-            with _torch.device("cpu"), _torch.inference_mode(False):
+            with _forks.no_forks(), _torch.device("cpu"), _torch.inference_mode(False):
                 api = _importlib.import_module("fxquant.quantize_fx")
             if name == "__all__" or name in api.__all__:
                 return globals().setdefault(name, getattr(api, name))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from fxquant.core.forks import no_forks
 from fxquant.core.torch_private.dispatch import is_intercepted
 from fxquant.kernels.inputs import is_in_memory
 
@@ -44,9 +45,10 @@ def _reduce(blocks: torch.Tensor) -> np.ndarray:
 
 @functools.cache
 def _native() -> Callable[[torch.Tensor], np.ndarray | None] | None:
-    from fxquant.kernels import native
+    with no_forks():
+        from fxquant.kernels import native
 
-    try:
-        return None if native.unavailable_reason() else native.Moments(native.current_target())
-    except OSError:
-        return None
+        try:
+            return None if native.unavailable_reason() else native.Moments(native.current_target())
+        except OSError:
+            return None

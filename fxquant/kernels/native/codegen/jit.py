@@ -1,7 +1,6 @@
 """From a generator to machine code, which lives as long as something refers to it."""
 
 import functools
-import os
 import struct
 import threading
 import weakref
@@ -9,6 +8,7 @@ from array import array
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fxquant.core.forks import hold_during_forks, no_forks
 from fxquant.kernels.native.codegen.builder import ArgumentKind, Builder
 from fxquant.kernels.native.codegen.residency import release_compiler
 
@@ -23,24 +23,30 @@ Words: TypeAlias = "array[int]"
 
 _lock = threading.RLock()
 _loaded: "weakref.WeakValueDictionary[Hashable, Routine]" = weakref.WeakValueDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache
 def llvm() -> Any:
     """`llvmlite.binding`, which is slow to import."""
-    from llvmlite import binding
+    with no_forks():
+        from llvmlite import binding
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    binding.initialize_native_asmparser()
-    release_compiler()
+        # Every call into LLVM takes this lock, also when a dropped model's code is unloaded.
+        hold_during_forks(binding.ffi.lib._lock)
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        binding.initialize_native_asmparser()
+        release_compiler()
     return binding
 
 
+def loadable_triple(triple: str) -> str:
+    """MCJIT aborts on Windows' own object format. With ELF objects, the code still follows Windows' ABI."""
+    return f"{triple}-elf" if "-windows-" in triple else triple
+
+
 def target_machine(target: "Target") -> Any:
-    machine = llvm().Target.from_triple(target.triple or llvm().get_process_triple())
+    machine = llvm().Target.from_triple(loadable_triple(target.triple or llvm().get_process_triple()))
     features = ",".join(f"+{feature}" for feature in target.features + target.tuning)
     return machine.create_target_machine(
         cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
@@ -72,7 +78,7 @@ def optimized(target: "Target", generator: Generator, options: tuple[Hashable, .
 
 def assembly(target: "Target", generator: Generator, *options: Hashable) -> str:
     """For reading, and for checking targets that this CPU cannot run."""
-    with _lock:
+    with no_forks(), _lock:
         return _shared_machine(target).emit_assembly(optimized(target, generator, options)[0])
 
 
@@ -137,7 +143,7 @@ class Routine(Binding):
 
 
 def compile_routine(target: "Target", generator: Generator, options: tuple[Hashable, ...]) -> Routine:
-    with _lock:
+    with no_forks(), _lock:
         routine = _loaded.get((target, generator, options))
         if routine is None:
             routine = _loaded[target, generator, options] = Routine(target, generator, options)
