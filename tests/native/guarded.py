@@ -9,8 +9,7 @@ from unittest import mock
 
 import torch
 
-from fxquant.kernels.native import NativeSegment, memory, pages
-from fxquant.kernels.native.kernel import Resources
+from fxquant.kernels.native import NativeSegment, kernel, memory, pages
 from fxquant.kernels.native.memory import ABSOLUTE, LINE, SLACK, Address, Buffer, round_up
 
 CANARY = 0xA5
@@ -37,7 +36,7 @@ class GuardedSide(NativeSegment):
     """Runs each launch alone, on scratch of just the size that it asked for."""
 
     def __init__(self, program, constants, target, at_end):
-        self.at_end, self.buffers = at_end, []
+        self.at_end, self.buffers, self.packings = at_end, [], {}
         with self._placing():
             super().__init__(program, constants, target)
 
@@ -48,17 +47,18 @@ class GuardedSide(NativeSegment):
         def take(_, size):
             return self._guarded(round_up(size, 4)).zero_()
 
-        def borrow(resources, tensor):
-            return original(resources, self._guarded(tensor.nbytes).copy_(extent(tensor.contiguous())))
+        def immovable(tensor):
+            return self._guarded(tensor.nbytes).copy_(extent(tensor.contiguous()))
 
         def allocate(_, size, now, last_use, on_grid):
             self.buffers.append(self._guarded(size + SLACK))
             return Buffer(Address(ABSOLUTE, self.buffers[-1].data_ptr()), size, last_use)
 
-        original, stack = Resources.borrow, contextlib.ExitStack()
+        stack = contextlib.ExitStack()
         for owner, name, new in [
             (pages.Slabs, "take", take),
-            (Resources, "borrow", borrow),
+            (kernel, "immovable", immovable),
+            (kernel, "_packings", self.packings),
             (memory.Arena, "allocate", allocate),
         ]:
             stack.enter_context(mock.patch.object(owner, name, new))
@@ -71,12 +71,13 @@ class GuardedSide(NativeSegment):
             self.plan = super()._plan(*arguments)
         return self.plan
 
-    def _run(self, schedule, tensors, seconds, before_range):
+    def _run(self, schedule, inputs, outputs, seconds, before_range):
+        tensors = [*inputs, *outputs]
         copies = [self._guarded(len(extent(tensor))).copy_(extent(tensor)) for tensor in tensors]
         finished = self._execute(copies)
         assert all((buffer[-SLACK:] == CANARY).all() for buffer in self.buffers), "a kernel wrote into slack"
         for position, (tensor, copy) in enumerate(zip(tensors, copies, strict=True)):
-            if position < len(tensors) - len(schedule.results):
+            if position < len(inputs):
                 assert torch.equal(extent(tensor), copy), "a kernel wrote to an input"
             else:
                 extent(tensor).copy_(copy)

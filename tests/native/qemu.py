@@ -123,7 +123,10 @@ class QemuSide(GuardedSide):
             return call(launch.words[0], table + 24, roots, 0, launch.tasks, state + LINE)
         with self._placing():
             worker = self._resources.routine(work)
-        fields = self._put(array("q", [table, roots, state, 0, 1, 1, LINE, LINE]).tobytes())
+        nothing_watched = self._put(bytes(8))
+        fields = self._put(
+            array("q", [table, roots, state, nothing_watched, 0, 0, 1, 1, LINE, LINE]).tobytes()
+        )
         return call(worker.address, 0, 1, fields)
 
     def _execute(self, copies):

@@ -12,7 +12,9 @@ from fxquant.kernels.shapes import output_shape
 from fxquant.kernels.sizes import Shape
 from fxquant.kernels.steps import Cat
 
-_TAILS_KEPT, _SHAPES_KEPT = 4096, 8192
+_SHAPES_KEPT = 8192
+_TAILED_PLANS = 256
+"""A tail holds all of its plan's launches, so plans are counted, not tails."""
 
 
 class Launch(NamedTuple):
@@ -72,6 +74,7 @@ class Flow:
         self.cuts = _cuts(program) - set(self.joined_by)
         self.tails: dict[Hashable, Tail] = {}
         """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
+        self._tailed_plans = 0
 
     def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
         """Like `shapes.infer`, but remembers each step's answers."""
@@ -87,6 +90,7 @@ class Flow:
         return known
 
     def add_tails(self, tails: dict[Hashable, Tail]) -> None:
-        if len(self.tails) > _TAILS_KEPT:
-            self.tails.clear()
+        if self._tailed_plans >= _TAILED_PLANS:
+            self.tails, self._tailed_plans = {}, 0
+        self._tailed_plans += bool(tails)
         self.tails |= tails

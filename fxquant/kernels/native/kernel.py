@@ -1,7 +1,9 @@
 """The base of step kernels, and what the kernels of one segment share."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -11,13 +13,17 @@ from fxquant.kernels.native.codegen.jit import Generator, Routine, compile_routi
 from fxquant.kernels.native.memory import ABSOLUTE, SLACK, Address
 from fxquant.kernels.native.pages import Slabs
 from fxquant.kernels.native.targets import Target
+from fxquant.kernels.ownership import immovable
 from fxquant.kernels.program import Constants, Program, Step
+from fxquant.kernels.steps import Weight
 
 if TYPE_CHECKING:
     from fxquant.kernels.native.plan import Plan
 
 S = TypeVar("S", bound=Step)
 K = TypeVar("K", bound="type[StepKernel[Any]]")
+
+_SAMPLED_BYTES = 256
 
 
 class UnsupportedCall(Exception):
@@ -28,6 +34,21 @@ def address_of(kept: torch.Tensor) -> Address:
     return Address(ABSOLUTE, kept.data_ptr())
 
 
+class _Packings:
+    """What the steps that name one weight have packed, in any segment.
+
+    Many things decide how a step packs, so pieces are matched by their bytes, and sharing one is always right.
+    """
+
+    def __init__(self) -> None:
+        self.pieces: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+        self.count = 0
+
+
+_packings: "weakref.WeakValueDictionary[int, _Packings]" = weakref.WeakValueDictionary()
+"""By the address of the weight's values."""
+
+
 class Resources:
     """The code and the packed constants of a segment, which live as long as it does."""
 
@@ -36,7 +57,8 @@ class Resources:
         self._routines: dict[Hashable, Routine] = {}
         self._formats: dict[Hashable, dict[str, Any]] = {}
         self._slabs = Slabs()
-        self._kept: list[torch.Tensor] = []
+        self._kept: list[object] = []
+        self._packings: _Packings | None = None
 
     def routine(self, generator: Generator, *options: Hashable) -> Routine:
         routine = self._routines.get((generator, options))
@@ -44,20 +66,52 @@ class Resources:
             routine = self._routines[generator, options] = compile_routine(self.target, generator, options)
         return routine
 
+    @contextlib.contextmanager
+    def packing(self, weight: Weight) -> Iterator[None]:
+        """In this context, a constant that equals one of an earlier step with the same `weight` is shared."""
+        packings = _packings.setdefault(self.constants[weight.values].data_ptr(), _Packings())
+        packings.count += 1
+        self._kept.append(packings)
+        try:
+            self._packings = packings
+            yield
+        finally:
+            self._packings = None
+
     def constant(self, tensor: torch.Tensor) -> Address:
         """The address of a contiguous copy of `tensor`, aligned and followed by `SLACK` zeros."""
-        return address_of(self.reserve(tensor.shape, tensor.dtype).copy_(tensor.detach()))
+        return self.keep(self.reserve(tensor.shape, tensor.dtype).copy_(tensor.detach()))
 
     def reserve(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Zeros with `SLACK`, for the caller to fill. That saves large weights a temporary copy."""
-        size = math.prod(shape) * dtype.itemsize
-        self._kept.append(self._slabs.take(size + SLACK))
-        return self._kept[-1][:size].view(dtype).view(tuple(shape))
+        """Zeros for the caller to fill and `keep`. That saves large weights a temporary copy."""
+        if self._packings is not None and self._packings.count > 1:
+            return torch.zeros(shape, dtype=dtype, device="cpu")
+        return self._place(math.prod(shape) * dtype.itemsize).view(dtype).view(tuple(shape))
+
+    def keep(self, filled: torch.Tensor) -> Address:
+        """The lasting address of what `reserve` gave, with `SLACK` after it. It must not change any more."""
+        if self._packings is None:
+            return address_of(filled)
+        piece = filled.flatten().view(torch.uint8)
+        key = len(piece), piece[:: len(piece) // _SAMPLED_BYTES | 1].numpy().tobytes()
+        if self._packings.count > 1:
+            earlier = self._packings.pieces.get(key)
+            is_alike = earlier is not None and torch.equal(earlier, piece)
+            piece = earlier if earlier is not None and is_alike else self._place(len(piece)).copy_(piece)
+        self._packings.pieces[key] = piece
+        self._kept.append(piece)
+        return address_of(piece)
+
+    def _place(self, size: int) -> torch.Tensor:
+        piece = self._slabs.take(size + SLACK)
+        self._kept.append(piece)
+        return piece[:size]
 
     def borrow(self, tensor: torch.Tensor) -> Address:
-        """The address of `tensor` itself, made contiguous: no copy, but no slack either."""
-        self._kept.append(tensor.detach().contiguous())
-        return address_of(self._kept[-1])
+        """The address of a large constant, which is read where it lies if that is safe. It has no slack."""
+        table = immovable(tensor)
+        self._kept.append(table)
+        return address_of(table)
 
     def format_arguments(self, role: str, name: str) -> dict[str, Any]:
         """What `formats.Stored` reads when the value `name` is the argument `role`."""

@@ -11,7 +11,7 @@ from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.jit import compile_routine
 from fxquant.kernels.native.memory import ARENA, Address, ceil_div
 from fxquant.kernels.native.targets import Target
-from fxquant.kernels.native.threads import Runner, state_layout
+from fxquant.kernels.native.threads import Runner, state_layout, watch_list
 
 _NEUTRAL = (math.inf, -math.inf, 0.0, 0.0)
 _TASK_ELEMENTS = 8192
@@ -76,7 +76,8 @@ class Moments:
         self._routines = [compile_routine(target, generator, ()) for generator in (reduce_runs, reduce_rows)]
 
     def __call__(self, blocks: torch.Tensor) -> np.ndarray | None:
-        """From contiguous float32 (outer, channels, inner) to (4, parts, channels). None if threads failed."""
+        """From contiguous float32 (outer, channels, inner) to (4, parts, channels). None if it gave up."""
+        blocks = blocks.data  # An alias keeps its storage, whatever other threads assign to the tensor.
         outer, channels, inner = blocks.shape
         if inner == 1:
             block = min(max(ceil_div(outer, 4), _ROWS_AT_ONCE), _MOST_ROWS)
@@ -85,15 +86,19 @@ class Moments:
             block, pieces = ceil_div(_TASK_ELEMENTS, inner), ceil_div(inner, _LONGEST_RUN)
             parts, tasks = outer * pieces, ceil_div(outer * pieces * channels, block)
         sizes = {"channels": channels, "inner": inner, "rows": outer, "pieces": pieces, "block": block}
-        pointers = {"x": Address(ARENA), "y": Address(ARENA + 1)}
+        pointers = {"x": Address(ARENA + 1), "y": Address(ARENA + 2)}
         words = self._routines[inner == 1].bind({**sizes, **pointers, "results": parts * channels})
         reduced = self._result(parts, channels)
         workers, layout = min(torch.get_num_threads(), tasks), state_layout(1, 0)
-        roots = array("q", [0, 0, blocks.data_ptr(), reduced.__array_interface__["data"][0]])
+        roots = array("q", [0, 0, 0, blocks.data_ptr(), reduced.__array_interface__["data"][0]])
         buffers = roots, array("q", [16, tasks]) + words, array("b", bytes((workers + 1) * layout[0]))
-        self._runner.run(*(buffer.buffer_info()[0] for buffer in buffers), 1, workers, *layout)
+        watched = watch_list([blocks])
+        addresses = [buffer.buffer_info()[0] for buffer in buffers]
+        self._runner.run(*addresses, 1, watched.buffer_info()[0], workers, *layout)
+        if roots[NAN_FLAG]:
+            return None
         np.sqrt(reduced[3], out=reduced[3])
-        return None if roots[NAN_FLAG] else reduced
+        return reduced
 
     def _result(self, parts: int, channels: int) -> np.ndarray:
         return np.empty((4, parts, channels), np.float32)

@@ -2,53 +2,29 @@
 
 import threading
 import time
-import weakref
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from fxquant.core.forks import no_forks
 from fxquant.kernels.inputs import is_in_memory
 from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.residency import release_compiler
 from fxquant.kernels.native.flow import Flow
 from fxquant.kernels.native.kernel import Resources, StepKernel, UnsupportedCall, kernel_for
 from fxquant.kernels.native.memory import SLACK, View, round_up
-from fxquant.kernels.native.pages import allocate
 from fxquant.kernels.native.plan import Plan
+from fxquant.kernels.native.scratch import ScratchPool
 from fxquant.kernels.native.targets import Target, current_target
-from fxquant.kernels.native.threads import Runner, state_layout
+from fxquant.kernels.native.threads import Runner, state_layout, watch_list
 from fxquant.kernels.program import Constants, Program
 
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
 _PLANS_KEPT = 384
-_SCRATCH_KEPT = 256 << 20
-
-
-class Scratch(threading.local):
-    """Each calling thread's working memory. All segments share it, and it goes with the last of them."""
-
-    memory: torch.Tensor | None = None
-    size = 0
-    _shared: "weakref.ref[Scratch] | None" = None
-
-    @staticmethod
-    def shared() -> "Scratch":
-        scratch = (Scratch._shared and Scratch._shared()) or Scratch()
-        Scratch._shared = weakref.ref(scratch)
-        return scratch
-
-    def at_least(self, size: int) -> torch.Tensor:
-        if size > _SCRATCH_KEPT:
-            return allocate(size)
-        if self.memory is None or size > self.size:
-            # With room to grow, because fresh pages are slow.
-            self.memory = None
-            self.memory, self.size = allocate(2 * size), 2 * size
-        return self.memory
 
 
 class Schedule:
@@ -83,7 +59,7 @@ class NativeSegment:
     def __init__(self, program: Program, constants: Constants, target: Target | None = None) -> None:
         self._resources = Resources(program, constants, target or current_target())
         self._runner = Runner(self._resources.target)
-        self._scratch = Scratch.shared()
+        self._scratch = ScratchPool.shared()
         self._lock = threading.Lock()
         self._schedules: dict[Hashable, Schedule | None] = {}
         kernels: list[StepKernel[Any]] = []
@@ -113,11 +89,13 @@ class NativeSegment:
         seconds: dict[str, float] | None = None,
         before_range: BeforeRange | None = None,
     ) -> list[torch.Tensor] | None:
-        """The outputs, or None if a kernel declined these shapes or met a NaN.
+        """The outputs, or None if a kernel declined these shapes or met a NaN, or if an input was moved.
 
         If `seconds` is given, each step's time is added under its name. `before_range` is called before a
         dynamic layer takes the range of its input.
         """
+        # Aliases keep their sizes and their storages, whatever other threads assign to the inputs.
+        inputs = [tensor.data for tensor in inputs]
         if not all(map(is_in_memory, inputs)):
             return None
         threads = torch.get_num_threads()
@@ -129,37 +107,41 @@ class NativeSegment:
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for shape, strides, dtype in schedule.results
         ]
-        return outputs if self._run(schedule, [*inputs, *outputs], seconds, before_range) else None
+        return outputs if self._run(schedule, inputs, outputs, seconds, before_range) else None
 
     def _run(
         self,
         schedule: Schedule,
-        tensors: list[torch.Tensor],
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
         seconds: dict[str, float] | None,
         before_range: BeforeRange | None,
     ) -> bool:
-        memory = self._scratch.at_least(schedule.size)
-        arena, table = memory.data_ptr(), schedule.table.buffer_info()[0]
-        roots = array("q", [0, 0, arena, *[tensor.data_ptr() for tensor in tensors]])
+        block = self._scratch.take(schedule.size)
+        arena, table = block.address, schedule.table.buffer_info()[0]
+        roots = array("q", [0, 0, arena, *map(torch.Tensor.data_ptr, inputs + outputs)])
+        watched = watch_list(inputs)
         run, where, state = self._runner.run, roots.buffer_info()[0], arena + schedule.state_offset
+        rest = watched.buffer_info()[0], schedule.workers, *schedule.layout
         if seconds is None and before_range is None:
-            run(where, table, state, len(schedule.steps), schedule.workers, *schedule.layout)
+            run(where, table, state, len(schedule.steps), *rest)
         else:
             for index, step in enumerate(schedule.steps):
                 start = time.perf_counter()
                 if before_range and (measured := schedule.measured[index]):
                     value, view = measured
                     before_range(value, view, roots[view.address.root] + view.address.offset)
-                run(where, table + 16 * index, state, 1, schedule.workers, *schedule.layout)
+                run(where, table + 16 * index, state, 1, *rest)
                 if seconds is not None:
                     name = self._flow.kernels[step].step.name
                     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+        self._scratch.give_back(block, schedule.size)
         return not roots[NAN_FLAG]
 
     def _schedule(
         self, key: Hashable, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
     ) -> Schedule | None:
-        with self._lock:
+        with no_forks(), self._lock:
             if key not in self._schedules:
                 if len(self._schedules) >= _PLANS_KEPT:
                     del self._schedules[next(iter(self._schedules))]

@@ -3,19 +3,26 @@
 All workers enter one parallel region. For each launch a worker claims tasks from its own share, then from
 the others' shares, and waits until all are done. Nothing waits for a worker that holds no task, so this
 is also right when torch runs the workers one after another.
+
+The inputs are the only memory that a call does not own, and another thread may move one, say to shared memory.
+Each torch op asks for a tensor's address afresh, so before each launch a worker asks torch too, and gives up
+if an input is no longer where it was. One more check at the end catches a move during the last launch.
 """
 
 import ctypes
 import functools
 import sys
+from array import array
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from fxquant.core.torch_private.storages import handle_target
 from fxquant.kernels.native.codegen import I32, I64, PTR, Builder, Value
 from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.jit import compile_routine
-from fxquant.kernels.native.memory import LINE, round_up
+from fxquant.kernels.native.memory import ARENA, LINE, round_up
 from fxquant.kernels.native.targets import Target
 
 _CLAIMS_PER_SHARE = 16
@@ -23,20 +30,36 @@ _SPINS_BEFORE_YIELDING = 2000
 
 
 @functools.cache
-def _system_functions() -> tuple[int, int]:
-    """The addresses of `torch_parallel_for` and of the call that gives up a time slice."""
+def _system_functions() -> dict[str, int | None]:
+    """The addresses of two functions of torch's C interface, and of the call that gives up a time slice."""
     if sys.platform == "win32":
         name, yield_thread = "torch_cpu.dll", ctypes.windll.kernel32.SwitchToThread
     else:
         name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
         yield_thread = ctypes.CDLL(None).sched_yield
     bundled = Path(torch.__file__).parent / "lib" / name
-    parallel_for = ctypes.CDLL(str(bundled) if bundled.exists() else name).torch_parallel_for
-    first, second = (
-        ctypes.cast(function, ctypes.c_void_p).value for function in (parallel_for, yield_thread)
-    )
-    assert first and second
-    return first, second
+    library = ctypes.CDLL(str(bundled) if bundled.exists() else name)
+    functions = {
+        "parallel_for": library.torch_parallel_for,
+        "get_data_ptr": library.aoti_torch_get_data_ptr,
+        "yield_thread": yield_thread,
+    }
+    return {role: ctypes.cast(function, ctypes.c_void_p).value for role, function in functions.items()}
+
+
+def watch_list(inputs: Sequence[torch.Tensor]) -> "array[int]":
+    """The number of inputs, then a word for each whose address is its handle. `roots` says where they lay."""
+    return array("q", [len(inputs), *map(handle_target, inputs)])
+
+
+def _check_inputs(k: Builder, roots: Value, watched: Value, get_data_ptr: Value) -> None:
+    address = k.stack(8)
+    with k.loop(1, k.load(I64, watched) + 1) as number:
+        status = k.call(get_data_ptr.name, I32, watched + 8 * number, address)
+        with k.when(
+            status.differs(0) | k.load(I64, address).differs(k.load(I64, roots + 8 * (ARENA + number)))
+        ):
+            k.give_up(roots)
 
 
 def _read(k: Builder, counter: Value) -> Value:
@@ -51,10 +74,13 @@ def work(k: Builder) -> None:
     """The callback of `torch_parallel_for`, whose first two parameters are a range of workers."""
     worker = k.assign(I64, "ptrtoint ptr %words to i64")
     (call,) = k.parameters(PTR)
-    table, roots, state, yield_thread = (k.load(PTR, call + 8 * field) for field in range(4))
-    launches, workers, pitch, counters = (k.load(I64, call + 8 * field) for field in range(4, 8))
+    table, roots, state, watched, yield_thread, get_data_ptr = (
+        k.load(PTR, call + 8 * field) for field in range(6)
+    )
+    launches, workers, pitch, counters = (k.load(I64, call + 8 * field) for field in range(6, 10))
     scratch = state + (worker + 1) * pitch + counters
     with k.loop(0, launches) as launch:
+        _check_inputs(k, roots, watched, get_data_ptr)
         entry = table + 16 * launch
         bound, tasks = entry + k.load(I64, entry), k.load(I64, entry + 8)
         done, finished = state + 8 * launch, k.variable(0)
@@ -84,10 +110,13 @@ def work(k: Builder) -> None:
 
 def start(k: Builder) -> None:
     """Clears the counters, and runs `work` on every worker."""
-    table, state, launches, workers, pitch, counters = k.parameters(PTR, PTR, I64, I64, I64, I64)
+    table, state, launches, watched, workers, pitch, counters = k.parameters(
+        PTR, PTR, I64, PTR, I64, I64, I64
+    )
     roots = Value(k, PTR, "%roots")
-    call = k.stack(64)
-    fields = table, roots, state, k.integer("yield_thread"), launches, workers, pitch, counters
+    yield_thread, get_data_ptr = map(k.as_pointer, k.integers("yield_thread get_data_ptr"))
+    fields = table, roots, state, watched, yield_thread, get_data_ptr, launches, workers, pitch, counters
+    call = k.stack(8 * len(fields))
     for index, field in enumerate(fields):
         k.store(field, call + 8 * index)
     with k.loop(0, workers + 1) as owner, k.loop(0, launches) as launch:
@@ -96,6 +125,7 @@ def start(k: Builder) -> None:
     status = k.call(k.as_pointer(k.integer("parallel_for")).name, I32, zero, workers, one, callback, call)
     with k.when(status.differs(0)):
         k.give_up()
+    _check_inputs(k, roots, watched, get_data_ptr)
 
 
 def scratch_tag(k: Builder) -> Value:
@@ -117,14 +147,9 @@ class Runner:
 
     def __init__(self, target: Target) -> None:
         self._routines = compile_routine(target, start, ()), compile_routine(target, work, ())
-        parallel_for, yield_thread = _system_functions()
-        arguments = {
-            "parallel_for": parallel_for,
-            "yield_thread": yield_thread,
-            "work": self._routines[1].address,
-        }
+        arguments = {**_system_functions(), "work": self._routines[1].address}
         address, *words = self._routines[0].bind(arguments)
         words_array = (ctypes.c_int64 * len(words))(*words)
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)(address)
+        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 8)(address)
         self.run = functools.partial(function, words_array)
-        """Takes roots, the table, the workers' state, launches, workers and the two of `state_layout`."""
+        """Takes roots, the table, the workers' state, launches, a `watch_list`, workers and `state_layout`."""

@@ -224,9 +224,10 @@ class Builder(Instructions):
                 self._nans[lanes] = self.variable(0, I32.x(lanes))
         self._nans[lanes].value |= vector.differs(vector).to(I32)
 
-    def give_up(self) -> None:
+    def give_up(self, roots: Value | None = None) -> None:
         """End the call without results. The executor then finds another way."""
-        self.lines.append(f"store atomic i64 1, {self._roots + 8 * NAN_FLAG} monotonic, align 8")
+        flag = (self._roots if roots is None else roots) + 8 * NAN_FLAG
+        self.lines.append(f"store atomic i64 1, {flag} monotonic, align 8")
 
     def module(self, name: str) -> str:
         """The finished text."""
