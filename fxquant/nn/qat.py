@@ -10,6 +10,8 @@ from torch import nn
 from fxquant.core.layouts import from_rows, to_rows
 from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.nn.rounding import DynamicRounding
+from fxquant.observers.fake_quant import flag_like
+from fxquant.observers.torch_switches import PassesForConvBn, Switchable
 
 
 class FunctionalNorm(nn.Module):
@@ -38,7 +40,7 @@ def _normalise(bn: Any, x: torch.Tensor, by_batch: bool) -> torch.Tensor:
     )
 
 
-class TrainingLayer(nn.Module):
+class TrainingLayer(Switchable, metaclass=PassesForConvBn):
     """Holds `layer`'s parameters as `weight` and `bias`, and the batch norm after it, if any, as `bn`."""
 
     bn_frozen: torch.Tensor
@@ -61,7 +63,7 @@ class TrainingLayer(nn.Module):
         self._geometry = (geometry,)  # in a tuple, so that it is no submodule
 
     def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self.input_rounding is not None:
+        if self.input_rounding is not None and self._rounds:
             input = input + (self.input_rounding(input) - input).detach()
         layer = shallow_module_copy(self._geometry[0])
         vars(layer).update(weight=self.rounded_weight(), bias=self.bias)
@@ -77,6 +79,8 @@ class TrainingLayer(nn.Module):
         # A norm that starts at zero hides its channel. The channel must stay alive for the norm to learn.
         is_hidden = factor.abs() < torch.finfo(torch.float32).eps ** 2
         rounded = self.weight_fake_quant(rows * factor)
+        if not self._rounds:
+            return self.weight
         rows = torch.where(is_hidden, rows, rounded / factor.masked_fill(is_hidden, 1))
         return from_rows(rows, self.weight.shape, self.transposed_groups)
 
@@ -91,6 +95,10 @@ class TrainingLayer(nn.Module):
         layer.bias = None if bias is None else nn.Parameter(bias.detach())
         return layer.eval()
 
+    @property
+    def _rounds(self) -> bool:
+        return bool(getattr(self.weight_fake_quant, "fake_quant_enabled", True))
+
     def _norm_factor(self) -> torch.Tensor:
         if self.bn is None:
             return self.weight.new_ones(1)
@@ -98,10 +106,10 @@ class TrainingLayer(nn.Module):
         return factor if self.bn.weight is None else factor * self.bn.weight.detach()
 
     def freeze_bn_stats(self) -> None:
-        self.bn_frozen = torch.ones_like(self.bn_frozen)
+        self.bn_frozen = flag_like(self.bn_frozen, True)
 
     def update_bn_stats(self) -> None:
-        self.bn_frozen = torch.zeros_like(self.bn_frozen)
+        self.bn_frozen = flag_like(self.bn_frozen, False)
 
     def extra_repr(self) -> str:
         return f"{type(self._geometry[0]).__name__}, weight {tuple(self.weight.shape)}"
