@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fxquant
+from tests.support import torchscript
 from tests.support.checks import prepared_on
 from tests.support.nets import TinyUNet, conv, image, net
 
@@ -70,20 +71,33 @@ def test_pickles_of_every_stage_need_no_import(tmp_path):
     )
 
 
-def test_the_import_alone_opens_exported_and_traced_models(tmp_path):
+def test_the_import_alone_opens_exported_models(tmp_path):
     pair = namedtuple("Pair", "first second")  # cannot be imported, so a loaded model returns the stand-in
     x = image()
     quantized = fxquant.quantize(net(lambda m, x: pair(m.a(x), x.sum()), a=conv()), [x])
     fxquant.save(quantized, tmp_path / "model.fxq")
     torch.export.save(torch.export.export(fxquant.load(tmp_path / "model.fxq"), (x,)), tmp_path / "model.pt2")
-    torch.jit.save(torch.jit.trace(quantized, x), tmp_path / "model.pt")
     torch.save((x, quantized(x).first), tmp_path / "case.pt")
     run_fresh(
         """
         import torch, fxquant
         x, expected = torch.load("case.pt")
-        assert torch.equal(torch.jit.load("model.pt")(x)[0], expected)
         assert torch.equal(torch.export.load("model.pt2").module()(x).first, expected)
+        """,
+        tmp_path,
+    )
+
+
+def test_the_import_alone_opens_traced_models(tmp_path):
+    x = image()
+    quantized = fxquant.quantize(net(lambda m, x: m.a(x), a=conv()), [x])
+    torchscript.trace(quantized, x).save(tmp_path / "model.pt")
+    torch.save((x, quantized(x)), tmp_path / "case.pt")
+    run_fresh(
+        """
+        import torch, fxquant
+        x, expected = torch.load("case.pt")
+        assert torch.equal(torch.jit.load("model.pt")(x), expected)
         """,
         tmp_path,
     )

@@ -14,6 +14,7 @@ import fxquant
 from fxquant.capture import capture
 from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.graph.facts import facts
+from tests.support import torchscript
 from tests.support.checks import assert_matches, converted_on, prepared_on, rows_of
 from tests.support.nets import conv, image, net, norm
 
@@ -297,10 +298,9 @@ def test_an_opaque_module_stays_whole_or_is_refused():
         capture(model, (image(),), frontend="export", **options)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_torchscript_is_refused():
     with pytest.raises(CaptureError, match="0 is a TorchScript module"):
-        fxquant.prepare_fx(nn.Sequential(torch.jit.script(conv())), None, (image(),))
+        fxquant.prepare_fx(nn.Sequential(torchscript.script(conv())), None, (image(),))
 
 
 @pytest.mark.parametrize(

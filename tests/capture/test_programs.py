@@ -9,6 +9,7 @@ from torch import nn
 
 import fxquant
 from fxquant.core.errors import CaptureError, FxQuantWarning
+from tests.support import torchscript
 from tests.support.checks import assert_matches, converted_on, prepared_on, rows_of
 from tests.support.nets import TinyResNet, conv, image, net, norm
 
@@ -107,10 +108,9 @@ def test_a_learned_attention_mask_of_zeros_is_trained():
     assert prepared.bias.grad.any()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_fused_model_can_be_scripted():
     model, x = nn.Sequential(conv(), norm(4)).eval(), image()
-    torch.testing.assert_close(torch.jit.script(fxquant.fuse_fx(model))(x), model(x))
+    torch.testing.assert_close(torchscript.script(fxquant.fuse_fx(model))(x), model(x))
 
 
 def test_an_exported_pool_of_one_axis_takes_any_length():

@@ -12,6 +12,7 @@ from torch import nn
 
 import fxquant
 from fxquant import FxQuantError
+from tests.support import torchscript
 from tests.support.checks import converted_on, prepared_on
 from tests.support.nets import TinyResNet, image
 
@@ -183,13 +184,13 @@ def test_export_keeps_the_batch_free_and_can_be_saved(quantized, strict):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_jit_trace_is_right_and_scripting_raises(quantized):
-    traced, inputs = torch.jit.trace(quantized, mixed_inputs()), mixed_inputs(3, 10)
+    traced, inputs = torchscript.trace(quantized, mixed_inputs()), mixed_inputs(3, 10)
     torch.jit.save(traced, file := io.BytesIO())
     file.seek(0)
     for module in (traced, torch.jit.load(file)):
         assert_equal(module(*inputs), quantized(*inputs))
     with pytest.raises(FxQuantError, match=r"torch\.jit\.trace"):
-        torch.jit.script(quantized)
+        torchscript.script(quantized)
 
 
 def test_casts_and_moves_leave_the_integers_alone():

@@ -10,6 +10,7 @@ from torch import nn
 from fxquant.core.errors import ConfigError
 from fxquant.core.padding import same_padding
 from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
+from tests.support import torchscript
 
 CLASSES = [(SameConv1d, nn.Conv1d), (SameConv2d, nn.Conv2d), (SameConv3d, nn.Conv3d)]
 
@@ -51,14 +52,13 @@ def exported(conv):
     return torch.export.export(conv, (torch.randn(2, 2, 11, 12),), dynamic_shapes=(free,)).module()
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize(
     "capture",
     [
         lambda conv: pickle.loads(pickle.dumps(conv)),
         torch.fx.symbolic_trace,
-        torch.jit.script,
-        lambda conv: torch.jit.trace(conv, torch.randn(2, 2, 11, 12)),
+        torchscript.script,
+        lambda conv: torchscript.trace(conv, torch.randn(2, 2, 11, 12)),
         exported,
     ],
 )
