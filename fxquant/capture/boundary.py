@@ -1,5 +1,6 @@
 """A model's signature. Front ends capture a function from leaves to leaves; this puts the signature back."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,16 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node, Proxy
 
+from fxquant.capture.changes import (
+    Outcome,
+    Place,
+    container_at,
+    expected_contents,
+    outcome_of,
+    places_in,
+    private_copy,
+    store_parts,
+)
 from fxquant.capture.structure import (
     Assemble,
     is_literal,
@@ -21,7 +32,7 @@ from fxquant.capture.structure import (
 )
 from fxquant.core.errors import ConfigError
 from fxquant.graph.edits import PathChooser, bypass
-from fxquant.graph.facts import record
+from fxquant.graph.facts import name_of, record
 
 _Parameter = inspect.Parameter
 _STARS: dict[Any, str] = {_Parameter.VAR_POSITIONAL: "*", _Parameter.VAR_KEYWORD: "**"}
@@ -106,13 +117,28 @@ class Boundary:
 
     def call(self, model: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Call `model` as the example does, with `leaves` in place of the free leaves."""
+        return self.apply(model, self._filled(leaves))
+
+    def traced_call(self, model: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        """Like `call`, but if the model changes its arguments, the result is an `Outcome` that tells how."""
+        arguments = self._filled(leaves)
+        places = places_in(arguments)
+        return outcome_of(self.apply(model, arguments), places)
+
+    def _filled(self, leaves: Sequence[Any]) -> dict[str, Any]:
         supply = iter(leaves)
+        return {
+            name: map_leaves(value, lambda leaf: next(supply) if self.is_free(leaf) else private_copy(leaf))
+            for name, value in self.arguments.items()
+        }
+
+    def apply(self, model: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        """Call `model` as the example does, with these very objects."""
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
-        for name, value in self.arguments.items():
-            if name not in self.given and not any(map(self.is_free, leaves_of(value))):
+        for name, value in arguments.items():
+            if name not in self.given and not any(map(self.is_free, leaves_of(self.arguments[name]))):
                 continue
-            value = map_leaves(value, lambda leaf: next(supply) if self.is_free(leaf) else leaf)
             kind = self.signature.parameters[name].kind
             if kind == _Parameter.VAR_KEYWORD:
                 kwargs.update(value)
@@ -182,17 +208,35 @@ def _is_foreign(leaf: Any) -> bool:
 
 
 def attach_outputs(graph: Graph, template: Any, attributes: dict[str, Any]) -> None:
-    """Make a graph that returns a list of leaves return them in the structure of `template`."""
+    """Make a graph that returns a list of leaves return them in the structure of `template`.
+
+    For an `Outcome`, it first stores the new parts in its arguments. Call `attach_inputs` before this.
+    """
     output = graph.output_node()
     supply = iter(output.args[0])  # type: ignore[arg-type]
     paths = PathChooser(attributes)
+    given = template.ledger.places if isinstance(template, Outcome) else {}
+    inputs = {name_of(node): node for node in graph.find_nodes(op="placeholder")}
+
+    @functools.cache
+    def callers(place: Place) -> Node:
+        where = inputs[place.argument], place.path, place.name, expected_contents(place)
+        node = graph.call_function(container_at, where)
+        record(node, name=f"{place.name}:container", effect=True)
+        return node
 
     def build(value: Any) -> Any:
+        if id(value) in given:
+            for _ in leaves_of(value):
+                next(supply)
+            return callers(given[id(value)])
         found = parts_of(value)
         if found is None:
             return next(supply)
         parts = {key: build(part) for key, part in found[1].items()}
-        constants = {key: part for key, part in found[1].items() if _is_foreign(part)}
+        constants = {
+            key: part for key, part in found[1].items() if _is_foreign(part) and id(part) not in given
+        }
         if type(value) in (tuple, list) and not constants:
             return type(value)(parts.values())
         if type(value) is dict and not constants:
@@ -204,5 +248,10 @@ def attach_outputs(graph: Graph, template: Any, attributes: dict[str, Any]) -> N
         return node
 
     with graph.inserting_before(output):
-        output.args = (build(template),)
+        output.args = (build(template.output if given else template),)
+        if given:
+            changed = template.ledger.changed
+            names, removed = tuple(p.name for p in changed), tuple(p.removed() for p in changed)
+            what = tuple(map(callers, changed)), names, build(template.stored), removed
+            record(graph.call_function(store_parts, what), name="output", effect=True)
     output.type = None

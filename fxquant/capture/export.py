@@ -5,7 +5,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
 from fxquant.capture.guards import GuardLog
 from fxquant.capture.layers import layer_settings, reconfigured_layers
 from fxquant.capture.shadowing import shadowed_builtins
+from fxquant.capture.size_one import holds_for_example, lifted
 from fxquant.capture.structure import leaves_of, parts_of
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private.exporting import (
@@ -45,6 +46,10 @@ class _Export:
     reconfigured: set[str]
     """The paths of the layers whose settings `forward` assigns to."""
 
+    def flat(self, model: nn.Module) -> FlatGraph:
+        is_traced = [isinstance(leaf, _TRACED) for leaf in leaves_of(self.output)]
+        return flat_graph(self.program, model, self.output, is_traced, self.reconfigured)
+
 
 def trace(
     fresh_model: Callable[[], nn.Module], boundary: Boundary, dynamic_shapes: Any
@@ -55,15 +60,7 @@ def trace(
         exported = _with_free_sizes(fresh_model, boundary, leaves)
     else:
         exported = _export(fresh_model(), boundary, leaves, _per_leaf(dynamic_shapes, boundary))
-    model = fresh_model()
-    leaves_out = leaves_of(exported.output)
-    flat = flat_graph(
-        exported.program,
-        model,
-        exported.output,
-        [isinstance(x, _TRACED) for x in leaves_out],
-        exported.reconfigured,
-    )
+    flat = exported.flat(model := fresh_model())
     add_input_check(flat, boundary, exported.conditions)
     return flat, model
 
@@ -96,9 +93,12 @@ def _with_free_sizes(fresh_model: Callable[[], nn.Module], boundary: Boundary, l
             for number, shape in enumerate(shapes)
         ]
         exported = _export(fresh_model(), boundary, examples, dims)
-        if first_failure(exported.conditions, shapes) is not None:
-            raise CaptureError("the captured graph does not hold for the example's sizes")
-        return exported
+        if first_failure(exported.conditions, shapes) is None:
+            return exported
+        is_one_axis = len({axis for _, axis in grown}) == 1
+        if is_one_axis and holds_for_example(exported.flat(fresh_model()), fresh_model(), boundary, examples):
+            return replace(exported, conditions=lifted(exported.conditions, min(grown), shapes))
+        raise CaptureError("the captured graph does not hold for the example's sizes")
 
     def takes(exported: _Export, grown: Axes) -> bool:
         larger = [
@@ -146,10 +146,10 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
         with (
             log.watching(fakes),
             shadowed_builtins(module, {"len": _length}),
-            _recurrences(module),
+            rolled_recurrences(),
             _PoolsInTwoAxes(),
         ):
-            outputs.append(boundary.call(module, fakes))
+            outputs.append(boundary.traced_call(module, fakes))
         reconfigured.update(reconfigured_layers(module, settings))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
@@ -164,11 +164,6 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
     inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     conditions = log.conditions(program.graph, [node.meta["val"] for node in inputs])
     return _Export(program, inputs, outputs[-1], conditions, reconfigured)
-
-
-def _recurrences(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    is_recurrent = any(isinstance(module, nn.LSTM | nn.GRU) for module in model.modules())
-    return rolled_recurrences() if is_recurrent else contextlib.nullcontext()
 
 
 class _PoolsInTwoAxes(TorchFunctionMode):

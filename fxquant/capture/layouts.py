@@ -25,14 +25,14 @@ def guard_layout(graph: GraphModule, model: nn.Module, boundary: Boundary, oracl
     if not any(map(_has_two_layouts, leaves_of(boundary.arguments))):
         return
     turned = map_leaves(dict(boundary.arguments), _in_other_layout)
-    call = boundary.with_arguments(cloned(turned))
+    arguments = cloned(turned)
     try:
         with trial_run(model):
             torch.set_rng_state(oracle.generator)
-            expected = call.call(model, call.leaves()), dict(call.arguments)
+            expected = boundary.apply(model, arguments), arguments
     except Exception:  # the float model refuses that layout itself
         return
-    if agree(expected, (oracle.calls[0][1], oracle.arguments_after)):
+    if agree(expected, oracle.calls[0][1:]):
         return
     try:
         with trial_run(graph):

@@ -1,16 +1,18 @@
 """What the float model does, which a captured graph must do too."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from fxquant.capture.boundary import Boundary
+from fxquant.capture.changes import Path, Place, places_in
 from fxquant.capture.hooks import HookWatch
-from fxquant.capture.structure import cloned, description_of, leaves_of, map_leaves, pattern_of
+from fxquant.capture.structure import cloned, description_of, is_literal, leaves_of, map_leaves, pattern_of
 from fxquant.capture.torch_transformers import noting_nested_encoders
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private.modules import own_state
@@ -23,6 +25,16 @@ class Mismatch(CaptureError):
     """The graph was made, but computes something else than the model."""
 
 
+class _LostChange(CaptureError):
+    """The model changes an argument in a way that no graph can."""
+
+
+class Call(NamedTuple):
+    arguments: Mapping[str, Any]
+    output: Any
+    arguments_after: dict[str, Any]
+
+
 class Oracle:
     """Runs `model` on the example, and then on other values of the same shapes.
 
@@ -32,11 +44,12 @@ class Oracle:
 
     def __init__(self, model: nn.Module, boundary: Boundary) -> None:
         self.hooks = HookWatch()
-        self.calls: list[tuple[Mapping[str, Any], Any]] = []
-        self.arguments_after: dict[str, Any] = {}
-        """The example's arguments as the first call left them."""
+        self.calls: list[Call] = []
+        self.changed_arguments: set[str] = set()
+        """The arguments in whose lists, dicts or objects a call replaces, adds or removes something."""
+        self.results_left: dict[Path, Any] = {}
+        """What the first call stored where the example has None or no entry. A key starts with an argument's name."""
         self.stores_in_arguments = False
-        """Whether a call puts tensors that it does not return into a list, dict or object that it was given."""
         self.nested_encoders: set[str] = set()
         self.generator = torch.get_rng_state()
         before = _plain_state(model)
@@ -47,6 +60,8 @@ class Oracle:
         ):
             try:
                 self._run(model, boundary)
+            except _LostChange:
+                raise
             except Exception as error:
                 raise ConfigError(
                     f"The float {type(model).__name__} fails on the example inputs{line_of(error)}: {error}. "
@@ -54,7 +69,7 @@ class Oracle:
                 ) from error
             after_one = _plain_state(model)
             with contextlib.suppress(Exception):  # the model need not take made-up values
-                self._run(model, boundary.with_arguments(_varied(boundary.arguments)))
+                self._run(model, boundary.with_arguments(varied(boundary.arguments)))
         after = _plain_state(model)
         self.changed = [name for name, value in after.items() if _differs(before.get(name), value)]
         """The attributes that calls assign to."""
@@ -64,32 +79,39 @@ class Oracle:
         """Those among them that held a tensor, and now hold other values."""
 
     def _run(self, model: nn.Module, boundary: Boundary) -> None:
-        call = boundary.with_arguments(cloned(boundary.arguments))
-        passed: list[Any] = []
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            passed.extend((value, leaves_of(value)) for value in (*args, *kwargs.values()))
-            return model(*args, **kwargs)
-
-        output = call.call(run, call.leaves())
+        arguments = cloned(dict(boundary.arguments))
+        places = places_in(arguments)
+        sealed = {name: (leaf, _fingerprint(leaf)) for name, leaf in _sealed(arguments, places).items()}
+        output = boundary.apply(model, arguments)
+        for name, (leaf, before) in sealed.items():
+            if _fingerprint(leaf) != before:
+                raise _LostChange(
+                    f"forward changes {name}, a {type(leaf).__name__}, and the new model could not. Keep that "
+                    "state in a list, dict or dataclass, or in an object that has its attributes from the start."
+                )
+        changed = [place for place in places if place.is_changed()]
+        _refuse_shared(changed, boundary.arguments)
+        self.changed_arguments.update(place.argument for place in changed)
         if not self.calls:
-            self.arguments_after = cloned(dict(call.arguments))
-        self.calls.append((boundary.arguments, cloned(output)))
-        returned = set(map(id, leaves_of(output)))
-        for value, before in passed:
-            known = returned.union(map(id, before))
-            stored = (leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor))
-            self.stores_in_arguments |= any(id(leaf) not in known for leaf in stored)
+            self.results_left = {
+                (place.argument, *place.path, key): cloned(part)
+                for place in changed
+                if not (place.is_hidden or isinstance(place.container, list))
+                for key, part in place.stored().items()
+                if place.before.get(key) is None and part is not None
+            }
+        self.calls.append(Call(boundary.arguments, cloned(output), cloned(arguments)))
 
     def check(self, graph: GraphModule) -> dict[Node, Behaviour]:
         """Raise unless `graph` agrees. Records its tensors on the example, and returns what each node did."""
         with trial_run(graph):
             torch.set_rng_state(self.generator)
-            (example, expected), *others = self.calls
-            actual, behaviours = record_run(graph, cloned(example))
-            self._compare(actual, expected, "the example inputs")
-            for arguments, expected in others:
-                self._compare(plain_run(graph, cloned(arguments)), expected, "inputs like the example")
+            example, *others = self.calls
+            actual, behaviours = record_run(graph, arguments := cloned(example.arguments))
+            self._compare(actual, arguments, example, "the example inputs")
+            for call in others:
+                actual = plain_run(graph, arguments := cloned(call.arguments))
+                self._compare(actual, arguments, call, "inputs like the example")
         return behaviours
 
     def check_state(self, graph: Graph) -> None:
@@ -101,12 +123,50 @@ class Oracle:
     def check_results(self, graph: GraphModule) -> None:
         """Like `check`, but it records nothing."""
         with trial_run(graph):
-            for arguments, expected in self.calls:
-                self._compare(plain_run(graph, cloned(arguments)), expected, "these inputs")
+            for call in self.calls:
+                actual = plain_run(graph, arguments := cloned(call.arguments))
+                self._compare(actual, arguments, call, "these inputs")
 
-    def _compare(self, actual: Any, expected: Any, inputs: str) -> None:
-        if not agree(actual, expected):
+    def _compare(self, actual: Any, arguments_after: Mapping[str, Any], call: Call, inputs: str) -> None:
+        if not agree(actual, call.output):
             raise Mismatch(f"the captured graph gives another result than the model on {inputs}")
+        for name in self.changed_arguments:
+            if not agree(arguments_after[name], call.arguments_after[name]):
+                raise Mismatch(f"the captured graph leaves another {name} than the model on {inputs}")
+
+
+def _sealed(arguments: Mapping[str, Any], places: list[Place]) -> dict[str, Any]:
+    """By name, the objects that are neither taken apart nor constants, such as a deque or one with slots."""
+    parts = {f"{place.name}[{key!r}]": part for place in places for key, part in place.before.items()}
+    opened = {id(place.container) for place in places}
+    return {
+        f"{name}[{index}]" if isinstance(value, tuple) else name: leaf
+        for name, value in {**arguments, **parts}.items()
+        for index, leaf in enumerate(value if isinstance(value, tuple) else [value])
+        if not (
+            id(leaf) in opened or is_literal(leaf) or isinstance(leaf, torch.Tensor | tuple) or callable(leaf)
+        )
+    }
+
+
+def _fingerprint(value: Any) -> tuple[str, str]:
+    try:
+        return description_of(value), repr(object.__getstate__(value))
+    except TypeError:  # a class that is written in C
+        return description_of(value), ""
+
+
+def _refuse_shared(changed: list[Place], example: Mapping[str, Any]) -> None:
+    """Front ends work on copies, in which a container that is given twice is two."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for place in places_in(example):
+        names[id(place.container)].append(place.name)
+    for shared in names.values():
+        if len(shared) > 1 and any(place.name in shared for place in changed):
+            raise _LostChange(
+                f"forward changes {shared[0]}, which in the example is the same object as {shared[1]}. "
+                "Give each a container of its own."
+            )
 
 
 def agree(actual: Any, expected: Any) -> bool:
@@ -131,7 +191,7 @@ def _agree(got: Any, wanted: Any) -> bool:
     return torch.allclose(got, wanted, 1e-4, slack, equal_nan=True)
 
 
-def _varied(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def varied(arguments: Mapping[str, Any]) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
 
     def vary(leaf: Any) -> Any:

@@ -2,22 +2,23 @@
 
 Hugging Face's attention asks whether there is more than one token, for example. The answer leaves a condition
 that would refuse a single token. It is lifted only if the model is seen to run the same float ops at that size,
-and the graph to give the model's results.
+and the graph to give the model's results. An example that has a size of 1 itself is captured at 2 in the same way.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter
 from torch.overrides import TorchFunctionMode
 
-from fxquant.capture.boundary import Boundary
-from fxquant.capture.conditions import check_inputs, first_failure
-from fxquant.capture.oracle import Oracle
-from fxquant.capture.structure import map_leaves
+from fxquant.capture.boundary import Boundary, returned_leaves
+from fxquant.capture.conditions import Condition, check_inputs, first_failure
+from fxquant.capture.flat import FlatGraph
+from fxquant.capture.oracle import Oracle, agree, varied
+from fxquant.capture.structure import cloned, map_leaves
 from fxquant.graph.example import trial_run
 
 _MOVES = ("__get__", "__getitem__", "contiguous", "view", "reshape", "expand", "to")
@@ -31,14 +32,46 @@ def allow_sizes_of_one(graph: GraphModule, model: nn.Module, boundary: Boundary)
         at_one, at_two = (_resized(shapes, axes, size) for size in (1, 2))
         if first_failure(conditions, at_one) is None or first_failure(conditions, at_two) is not None:
             continue
-        is_one = ("==", ("size", *axes[0]), 1)
-        lifted = tuple(
-            (("or", is_one, term), line) if first_failure([(term, line)], at_one) else (term, line)
-            for term, line in conditions
-        )
-        check.update_arg(2, lifted)
+        check.update_arg(2, lifted(conditions, axes[0], at_one))
         if not _acts_alike(graph, model, _cut(boundary, at_one), _cut(boundary, at_two)):
             check.update_arg(2, conditions)
+
+
+def lifted(
+    conditions: Sequence[Condition], axis: tuple[int, int], at_one: Sequence[Sequence[int]]
+) -> tuple[Condition, ...]:
+    """`conditions`, where those that the shapes `at_one` break are waived if that axis of that input is 1."""
+    is_one = ("==", ("size", *axis), 1)
+    return tuple(
+        (("or", is_one, term), line) if first_failure([(term, line)], at_one) else (term, line)
+        for term, line in conditions
+    )
+
+
+def holds_for_example(flat: FlatGraph, model: nn.Module, boundary: Boundary, larger: Sequence[Any]) -> bool:
+    """Whether a graph that was captured on the `larger` leaves is also right where the example has a size of 1."""
+    supply = iter(larger)
+    grown = map_leaves(
+        dict(boundary.arguments), lambda leaf: next(supply) if boundary.is_free(leaf) else leaf
+    )
+    if _float_ops(model, boundary) != _float_ops(model, boundary.with_arguments(grown)):
+        return False
+    for leaves in (boundary.leaves(), boundary.with_arguments(varied(boundary.arguments)).leaves()):
+        with trial_run(model):
+            expected = returned_leaves(boundary.traced_call(model, cloned(leaves)))
+        with trial_run(model):
+            if not agree(list(_FlatRunner(flat).run(*cloned(leaves))), expected):
+                return False
+    return True
+
+
+class _FlatRunner(Interpreter):
+    def __init__(self, flat: FlatGraph) -> None:
+        super().__init__(nn.Module(), graph=flat.graph)
+        self.attributes, self.extra_traceback = flat.attributes, False
+
+    def fetch_attr(self, target: str) -> Any:
+        return self.attributes[target]
 
 
 def _axes_that_go_together(shapes: list[tuple[int, ...]]) -> Iterator[list[tuple[int, int]]]:

@@ -6,7 +6,7 @@ import enum
 import functools
 import types
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,9 +19,11 @@ from fxquant.core.errors import InputError
 
 Pattern = tuple[Any, ...]
 """A literal that a graph can hold: ("free",), ("tensor",), ("fixed", value), ("described", text), or
-(kind of container, keys, patterns of the parts)."""
+(kind of container, keys, patterns of the parts). ("stale", pattern, is new) is a part that the example lacked or
+had as None, and in which an earlier call may have left a result."""
 _TRACED = (torch.Tensor, Proxy)
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_CHANGEABLE = (set, deque, bytearray, np.ndarray)
 _DEEPEST = 4
 
 
@@ -34,10 +36,13 @@ def parts_of(value: Any) -> tuple[str, dict[Any, Any]] | None:
         return "sequence", dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "fields", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return ("fields", dict(vars(value))) if _is_record(value) and _holds_tensors(value, _DEEPEST) else None
+    return ("fields", dict(vars(value))) if is_record(value) and _holds_tensors(value, _DEEPEST) else None
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
+    """Whether `value` is an object whose attributes are its contents."""
+    if type(value) is types.SimpleNamespace:
+        return True
     is_plain = not callable(value) and not isinstance(value, (*_TRACED, enum.Enum, types.ModuleType))
     return is_plain and bool(getattr(value, "__dict__", None))
 
@@ -48,7 +53,7 @@ def _holds_tensors(value: Any, depth: int) -> bool:
         return isinstance(value, _TRACED)
     if isinstance(value, Mapping):
         value = list(value.values())
-    parts = value if isinstance(value, tuple | list) else vars(value).values() if _is_record(value) else ()
+    parts = value if isinstance(value, tuple | list) else vars(value).values() if is_record(value) else ()
     return any(_holds_tensors(part, depth - 1) for part in parts)
 
 
@@ -68,7 +73,7 @@ def description_of(value: Any) -> str:
         and "<" not in value.__qualname__
     ):
         return f"{value.__module__}.{value.__qualname__}"
-    if type(value).__repr__ is object.__repr__ and _is_record(value):
+    if type(value).__repr__ is object.__repr__ and is_record(value):
         return f"{type(value).__qualname__}({vars(value)})"
     return repr(value)
 
@@ -104,7 +109,7 @@ def cloned(value: Any) -> Any:
 
 
 def _copied(leaf: Any) -> Any:
-    return copy.deepcopy(leaf) if _is_record(leaf) else leaf
+    return copy.deepcopy(leaf) if is_record(leaf) or isinstance(leaf, _CHANGEABLE) else leaf
 
 
 def pattern_of(value: Any, is_free: Callable[[Any], bool]) -> Pattern:
@@ -125,20 +130,27 @@ def unpack_argument(value: Any, name: str, pattern: Pattern) -> list[Any]:
     if kind in ("free", "tensor"):
         return [value]
     if kind == "described":
-        if isinstance(value, torch.Tensor) or description_of(value) != pattern[1]:
+        # A cache may print the same whether it is empty or not.
+        if _holds_tensors(value, _DEEPEST) or description_of(value) != pattern[1]:
             raise _unlike_example(name, pattern[1], value)
         return []
     if kind == "fixed":
         if isinstance(value, torch.Tensor) or not (value is pattern[1] or value == pattern[1]):
             raise _unlike_example(name, "its default" if pattern[1] is ... else repr(pattern[1]), value)
         return []
-    found = parts_of(value)
-    if found is None or found[0] != kind or set(found[1]) != set(pattern[1]):
-        expected = f"{len(pattern[1])} items" if kind == "sequence" else f"the keys {list(pattern[1])}"
+    if kind == "stale":
+        if value is not None or pattern[2]:
+            unpack_argument(value, name, pattern[1])
+        return []
+    found, parts = parts_of(value), dict(zip(pattern[1], pattern[2], strict=True))
+    needed = [key for key, part in parts.items() if not (part[0] == "stale" and part[2])]
+    if found is None or found[0] != kind or not set(needed) <= found[1].keys() <= parts.keys():
+        expected = f"{len(needed)} items" if kind == "sequence" else f"the keys {needed}"
         raise _unlike_example(name, expected, value)
     return [
         leaf
-        for key, part in zip(pattern[1], pattern[2], strict=True)
+        for key, part in parts.items()
+        if key in found[1]
         for leaf in unpack_argument(found[1][key], f"{name}[{key!r}]", part)
     ]
 

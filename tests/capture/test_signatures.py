@@ -140,12 +140,3 @@ def test_a_shape_is_returned_as_a_size(frontend):
 def test_one_tensor_given_twice_is_two_inputs(frontend):
     model, x = linear_net(lambda m, x, y: m.fc(x) - 2 * y), rows()
     assert_matches(model, converted_on(model, (x, x), frontend=frontend), (x, rows()))
-
-
-def test_storing_in_an_argument_is_warned_of(frontend):
-    def forward(m, x, features):
-        features.append(m.fc(x))
-        return features[-1].relu()
-
-    with pytest.warns(fxquant.FxQuantWarning, match="stores tensors in one of its arguments"):
-        fxquant.prepare_fx(linear_net(forward), None, (rows(), []), frontend=frontend)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fxquant.capture import conditions
+from fxquant.capture.changes import container_at, store_parts
 from fxquant.capture.in_place import AUGMENTED, augmented
 from fxquant.capture.proxies import PACKING
 from fxquant.capture.structure import unpack_argument
@@ -20,9 +21,11 @@ from fxquant.passes.fold_batch_norm import require_matrix
 
 _OWN = {
     "fxquant.check_inputs": conditions.check_inputs,
+    "fxquant.container_at": container_at,
     "fxquant.in_place": augmented,
     "fxquant.require": conditions.require,
     "fxquant.require_matrix": require_matrix,
+    "fxquant.store_parts": store_parts,
     "fxquant.unpack_argument": unpack_argument,
 }
 _PYTHON = {"operator": operator, "builtins": builtins, "math": math}

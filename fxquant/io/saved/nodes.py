@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
+from fxquant.capture.changes import store_parts
 from fxquant.capture.structure import Assemble
 from fxquant.graph.facts import Facts, TensorInfo, facts, set_facts
 from fxquant.io.saved.checks import Unfit, at, expect, expect_all, require
@@ -61,13 +63,23 @@ def _check_uses(node: Node, attributes: Mapping[str, Any]) -> None:
 
     if isinstance(module := module_of(node), Assemble):
         # Any op on an instance of an output class would run that class's code.
-        is_returned = all(user.op == "output" or isinstance(module_of(user), Assemble) for user in node.users)
+        is_returned = all(
+            user.op == "output" or isinstance(module_of(user), Assemble) or _only_stores(user, node)
+            for user in node.users
+        )
         require(is_returned, f"the output {node.name} is used as an operand")
     if isinstance(module, Region):
         picks = [(node, index) for index in range(len(module.program.outputs))]
         is_picked = all(user.target is operator.getitem and user.args in picks for user in node.users)
         fits = len(node.args) == len(module.program.inputs) and not node.kwargs and is_picked
         require(fits, f"the call of {node.name} does not fit its inputs and outputs")
+
+
+def _only_stores(user: Node, value: Node) -> bool:
+    """Whether `user` just puts `value` in a container of the caller's."""
+    others: list[Node] = []
+    map_arg((user.args[:2], user.args[3:], user.kwargs), others.append)
+    return user.target is store_parts and value not in others
 
 
 def _label(data: Any) -> Any:
