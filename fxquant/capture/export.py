@@ -24,6 +24,7 @@ from fxquant.capture.shadowing import shadowed_builtins
 from fxquant.capture.size_one import holds_for_example, lifted
 from fxquant.capture.structure import leaves_of, parts_of
 from fxquant.core.errors import CaptureError, ConfigError
+from fxquant.core.forks import no_forks
 from fxquant.core.torch_private.exporting import (
     export_settings,
     is_data_dependent,
@@ -153,7 +154,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
         reconfigured.update(reconfigured_layers(module, settings))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
-    with ONE_TRACER_AT_A_TIME, _quiet(), export_settings(), plain_transformers(), torch.no_grad():
+    with no_forks(), ONE_TRACER_AT_A_TIME, _quiet(), export_settings(), plain_transformers(), torch.no_grad():
         program = torch.export.export(
             _OnLeaves(model, call),
             tuple(leaves),

@@ -125,6 +125,12 @@ class GuardLog:
         return next(fixing, "")
 
 
+def term_of(value: Any, fake_inputs: Sequence[torch.Tensor]) -> Term:
+    """A symbolic size or truth value of an export in progress, in terms of its inputs' sizes."""
+    sizes = {size: expression_of(length) for size, length in _sizes(fake_inputs).items()}
+    return _term(expression_of(value), _solved_symbols(sizes))
+
+
 def _sizes(tensors: Sequence[Any]) -> dict[Term, Any]:
     return {
         ("size", n, axis): size for n, tensor in enumerate(tensors) for axis, size in enumerate(tensor.shape)
