@@ -1,5 +1,6 @@
 """The one way in: picks a front end, and checks what it captured against the model."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from fxquant.capture.oracle import Oracle
 from fxquant.capture.origins import record_origins
 from fxquant.capture.ranks import fold_rank_reads
 from fxquant.capture.refusals import refusal
+from fxquant.capture.size_caches import emptied, filled_caches
 from fxquant.capture.size_one import allow_sizes_of_one
+from fxquant.capture.stale_results import allow_stale_results
 from fxquant.capture.structure import cloned
 from fxquant.capture.symbolic import Effort
 from fxquant.capture.torch_transformers import zero_padded_positions
@@ -86,9 +89,19 @@ def capture(
     boundary = Boundary.of(source, args, kwargs)
     if boundary.has_example and any(map(awaits_first_call, source.modules())):
         Oracle(source, boundary)
-    search = _Search(source, boundary, is_opaque, dynamic_shapes, copy)
-    with without_global_hooks(), torch.random.fork_rng(devices=[]):
-        return search.run(frontend)
+    with without_global_hooks():
+        caches = filled_caches(source, boundary)
+
+    def search() -> Captured:
+        ready = _Search(source, boundary, is_opaque, dynamic_shapes, copy)  # its oracle runs the global hooks
+        with without_global_hooks(), torch.random.fork_rng(devices=[]):
+            return ready.run(frontend)
+
+    if caches:
+        # If the code that fills them cannot be captured, the graph holds their contents and the example's sizes.
+        with contextlib.suppress(CaptureError), emptied(source, caches):
+            return search()
+    return search()
 
 
 class _Search:
@@ -119,6 +132,8 @@ class _Search:
                     if not keep_hooks:
                         self.oracle.hooks.remove_onlookers(model)
                     guard_layout(fallback.model, model, self.boundary, self.oracle)
+                if self.oracle:
+                    allow_stale_results(fallback.model, self.source, self.boundary, self.oracle)
                 if frontend == "auto" and self.failures and (hidden := _hidden_layers(fallback.model)):
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
                     _warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
@@ -219,10 +234,6 @@ class _Search:
             _warn(
                 f"A hook on {where} only looks at values, so it {what}, and will not run with the new model. "
                 "Return the values from forward instead, or look at layers with fxquant.compare."
-            )
-        if self.oracle and self.oracle.stores_in_arguments:
-            _warn(
-                "forward stores tensors in one of its arguments, and the new model will not. Return them instead."
             )
         if self.oracle and self.oracle.counters:
             _warn(

@@ -201,7 +201,7 @@ class _Tracer(Tracer):
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def run(*leaves: Proxy) -> list[Any]:
             settings, generator = layer_settings(self.root), torch.get_rng_state()
-            self.output = self.boundary.call(self.root, leaves)
+            self.output = self.boundary.traced_call(self.root, leaves)
             if changed := reconfigured_layers(self.root, settings):
                 raise TraceError(f"forward changes the settings of {changed[0]}")
             if not torch.equal(generator, torch.get_rng_state()):
