@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fxquant.kernels import library
 from fxquant.kernels.executor import Executable
 from tests.kernels.programs import classifier
+from tests.support import torchscript
 
 
 class Region(torch.nn.Module):
@@ -36,8 +37,7 @@ def compiled(model, example):
     return torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-@pytest.mark.parametrize("capture", [torch.jit.trace, exported, compiled, in_dispatch_mode])
+@pytest.mark.parametrize("capture", [torchscript.trace, exported, compiled, in_dispatch_mode])
 def test_captured_programs_follow_new_inputs(capture):
     model = Region()
     captured = capture(model, torch.randn(2, 3, 8, 8))
