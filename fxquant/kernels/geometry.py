@@ -1,6 +1,9 @@
 """A step's windows, paddings and axes for the shapes of one call. Both backends read them from here."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from fxquant.core.errors import InputError
 from fxquant.kernels import steps
@@ -8,6 +11,9 @@ from fxquant.kernels.program import Step
 from fxquant.kernels.sizes import OPERATORS, Shape, evaluate
 
 _min, _max = OPERATORS["min"], OPERATORS["max"]
+
+_SMALL_OUTPUT = 128
+"""The greatest height plus width for which torch resizes any layout pixel by pixel."""
 
 
 def misfit(step: Step, cause: str) -> InputError:
@@ -65,15 +71,49 @@ def pad_amounts(step: steps.Pad, shapes: Mapping[str, Shape]) -> list[tuple[int,
     return [(0, 0)] * (len(shapes[step.inputs[0]]) - len(pairs)) + pairs
 
 
-def nearest_ratios(step: steps.Upsample, shapes: Mapping[str, Shape]) -> list[float]:
-    """Per spatial axis, `r` such that output `i` copies input `floor((i + exact / 2) * r)` in float32."""
+class NearestRule(NamedTuple):
+    """Output `i` copies input `floor(float32((i + shift) * ratio - lag) + lag)`, or else the last one.
+
+    The product is not rounded, as in a fused multiply-add; the sum is float32.
+    """
+
+    ratios: list[float]
+    """One for each spatial axis, to be rounded to float32."""
+    shift: float
+    lag: float
+
+
+def nearest_rule(step: steps.Upsample, shapes: Mapping[str, Shape], channels_last: bool) -> NearestRule:
+    """The sources that torch picks on a CPU. `channels_last` is the layout that its input would have.
+
+    torch has two kernels, which disagree. One copies whole pixels: it takes channels-last inputs of more than
+    three channels, and small 2-D outputs. It ignores the scale factor of mode "nearest" where a length stays
+    or doubles. The other always goes by the factor, and takes half a pixel off before it rounds.
+    """
+    (_, channels, *before), after = shapes[step.inputs[0]], shapes[step.output][2:]
+    is_small = len(after) == 2 and sum(after) <= _SMALL_OUTPUT
+    by_pixel = is_small or (channels_last and len(after) > 1 and channels > 3)
     ratios = []
-    for axis, (n, m) in enumerate(zip(shapes[step.inputs[0]][2:], shapes[step.output][2:], strict=True)):
-        if step.scale_factor is None or (m in (n, 2 * n) and not step.exact):
+    for axis, (n, m) in enumerate(zip(before, after, strict=True)):
+        if step.scale_factor is None or (by_pixel and not step.exact and m in (n, 2 * n)):
             ratios.append(n / m)
         else:
             ratios.append(1 / step.scale_factor[axis])
-    return ratios
+    shift = step.exact / 2
+    return NearestRule(ratios, shift, 0.0 if by_pixel else shift)
+
+
+def nearest_sources(
+    step: steps.Upsample, shapes: Mapping[str, Shape], channels_last: bool
+) -> list[np.ndarray]:
+    """Per spatial axis, the input that each output copies."""
+    ratios, shift, lag = nearest_rule(step, shapes, channels_last)
+    sources = []
+    for ratio, n, m in zip(ratios, shapes[step.inputs[0]][2:], shapes[step.output][2:], strict=True):
+        places = (np.arange(m, dtype=np.float32) + shift).astype(np.float64)
+        positions = (places * float(np.float32(ratio)) - lag).astype(np.float32) + lag
+        sources.append(np.minimum(positions.astype(np.int64), n - 1))
+    return sources
 
 
 def linear_ratios(step: steps.Interpolate, shapes: Mapping[str, Shape]) -> list[float]:
@@ -85,6 +125,14 @@ def linear_ratios(step: steps.Interpolate, shapes: Mapping[str, Shape]) -> list[
         else:
             ratios.append(n / m if step.scale_factor is None or n == m else 1 / step.scale_factor[axis])
     return ratios
+
+
+def value_group(step: steps.Attention, shapes: Mapping[str, Shape]) -> int:
+    """How many neighbouring query heads share a value head. It is 1 where broadcasting says as much."""
+    query, value = shapes[step.inputs[0]], shapes[step.inputs[2]]
+    if min(len(query), len(value)) < 3 or query[-3] == value[-3] or not 1 < value[-3] < query[-3]:
+        return 1
+    return query[-3] // value[-3]
 
 
 def axis_order(step: steps.Permute | steps.Transpose, shape: Shape) -> list[int]:

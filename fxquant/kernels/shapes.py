@@ -51,15 +51,19 @@ def output_shape(step: Step, program: Program, constants: Constants, shapes: Sha
 
 
 def broadcast(step: Step, first: Shape, second: Shape) -> Shape:
-    if len(first) == len(second) and first == second:  # else a free batch would be compared with channels
-        return first
     rank = max(len(first), len(second))
     pairs = zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True)
     lengths = []
     for a, b in pairs:
-        if a != b and a != 1 and b != 1:
+        # A fixed 1 gives way unasked: a free length that is 1 on the example would compare equal to it.
+        if type(a) is int and a == 1:
+            lengths.append(b)
+        elif (type(b) is int and b == 1) or a == b or b == 1:
+            lengths.append(a)
+        elif a == 1:
+            lengths.append(b)
+        else:
             raise misfit(step, f"shapes {first} and {second} do not broadcast")
-        lengths.append(b if a == 1 else a)
     return tuple(lengths)
 
 
@@ -277,6 +281,8 @@ def _attention(step: steps.Attention, shapes: Shapes) -> Shape:
     scores = (*broadcast(step, query[:-2], key[:-2]), query[-2], key[-2])
     if mask and broadcast(step, scores, mask[0]) != scores:
         raise misfit(step, f"a mask of shape {mask[0]} does not fit scores of shape {scores}")
+    if (group := geometry.value_group(step, shapes)) > 1:
+        value = (*value[:-3], value[-3] * group, *value[-2:])
     return (*broadcast(step, scores[:-2], value[:-2]), query[-2], value[-1])
 
 

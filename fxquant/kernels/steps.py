@@ -55,8 +55,8 @@ class Layer(Step):
     """`activation(layer(inputs[0]) + bias + inputs[1])`; the residual `inputs[1]` is optional.
 
     "static": `inputs[0]` is uint8. Its gain, if any, is already divided out of the weight.
-    "dynamic": `inputs[0]` times `input_gain` is rounded to 0..`input_qmax` over its own range (widened to
-    hold zero): a range per row for a linear, per sample for a conv. The gain is divided out likewise.
+    "dynamic": `inputs[0]` times `input_gain` is rounded to 0..`input_qmax` over the range of its finite values
+    and zero: a range per row for a linear, per sample for a conv. The gain is divided out likewise.
     "float": the input is not rounded; the weight is dequantized, or is float.
     """
 
@@ -268,7 +268,10 @@ class Softmax(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Step):
-    """Scaled dot-product attention of query, key, value and an optional bool or float mask."""
+    """Scaled dot-product attention of query, key, value and an optional bool or float mask.
+
+    The value may have fewer heads (axis -3) than the query: neighbouring query heads then share one.
+    """
 
     scale: float | None = None
     causal: bool = False

@@ -1,6 +1,6 @@
 """The values of one call, and the registry of the functions that compute them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,6 +39,8 @@ class Frame:
     shapes: Mapping[str, Shape]
     stored: dict[str, torch.Tensor]
     device: torch.device
+    channels_last: Container[str] = ()
+    """The values that the float model would hold channels-last."""
 
     def real(self, name: str) -> torch.Tensor:
         """A value as the float32 numbers that it stands for."""

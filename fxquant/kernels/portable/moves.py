@@ -1,10 +1,13 @@
 """Steps that move elements about, or resize."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 
 from fxquant.kernels import coefficients, formulas, geometry, steps
 from fxquant.kernels.portable.frame import MATH, Frame, portable_kernel
+from fxquant.kernels.sizes import Shape
 
 
 @portable_kernel(steps.Cat)
@@ -22,27 +25,35 @@ def _pad(step: steps.Pad, frame: Frame) -> torch.Tensor:
 @portable_kernel(steps.Upsample)
 def _upsample(step: steps.Upsample, frame: Frame) -> torch.Tensor:
     # `F.interpolate` picks different sources for different memory layouts, so they are listed here.
-    x = frame.real(step.inputs[0])
-    for axis, ratio in enumerate(geometry.nearest_ratios(step, frame.shapes), 2):
-        places = torch.arange(frame.shapes[step.output][axis], device=x.device).float() + step.exact / 2
-        x = x.index_select(axis, (places * ratio).long().clamp_max(x.shape[axis] - 1))
+    x, channels_last = frame.real(step.inputs[0]), step.inputs[0] in frame.channels_last
+    for axis, sources in enumerate(geometry.nearest_sources(step, frame.shapes, channels_last), 2):
+        x = x.index_select(axis, torch.from_numpy(sources).to(x.device))
     return x
 
 
 @portable_kernel(steps.Interpolate)
 def _interpolate(step: steps.Interpolate, frame: Frame) -> torch.Tensor:
-    x, shift = frame.real(step.inputs[0]), 0.0 if step.align_corners else 0.5
-    for axis, ratio in reversed(list(enumerate(geometry.linear_ratios(step, frame.shapes), 2))):
-        places, last = (
-            torch.arange(frame.shapes[step.output][axis], device=x.device).float(),
-            x.shape[axis] - 1,
-        )
-        position = formulas.source_position(MATH, places, ratio, shift, float(last))
-        before = position.long().clamp_max(last)
-        weight = coefficients.along(position - before.float(), x.dim() - axis - 1)
-        neighbours = x.index_select(axis, before), x.index_select(axis, (before + 1).clamp_max(last))
-        x = formulas.blend(*neighbours, 1.0 - weight, weight)
+    x = frame.real(step.inputs[0])
+    for axis, neighbours in reversed(list(enumerate(linear_neighbours(step, frame.shapes), 2))):
+        before, after, weight = (part.to(x.device) for part in neighbours)
+        weight = coefficients.along(weight, x.dim() - axis - 1)
+        x = formulas.blend(x.index_select(axis, before), x.index_select(axis, after), 1.0 - weight, weight)
     return x
+
+
+def linear_neighbours(step: steps.Interpolate, shapes: Mapping[str, Shape]) -> list[tuple[torch.Tensor, ...]]:
+    """Per spatial axis, the inputs before and after each output, and the second one's weight."""
+    shift, lengths = 0.0 if step.align_corners else 0.5, shapes[step.inputs[0]][2:]
+    axes = []
+    for ratio, n, m in zip(
+        geometry.linear_ratios(step, shapes), lengths, shapes[step.output][2:], strict=True
+    ):
+        places = torch.arange(m, device="cpu").float()
+        position = formulas.source_position(MATH, places, ratio, shift, float(n - 1))
+        before = position.long().clamp_max(n - 1)
+        # Where a length stays, torch reads no neighbour, whose NaN a weight of zero would let through.
+        axes.append((before, (before + (n != m)).clamp_max(n - 1), position - before.float()))
+    return axes
 
 
 @portable_kernel(steps.Reshape, steps.Flatten)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fxquant.kernels import shapes
+from fxquant.kernels import dataflow, shapes
 from fxquant.kernels.portable.frame import Frame
 from fxquant.kernels.program import Constants, Program
 from fxquant.kernels.stages import last_uses
@@ -19,14 +19,18 @@ class PortableSegment:
         self._dropped = last_uses([step.inputs for step in program.steps], program.outputs)
 
     def __call__(
-        self, inputs: Sequence[torch.Tensor], seconds: dict[str, float] | None = None
+        self,
+        inputs: Sequence[torch.Tensor],
+        channels_last: bool = False,
+        seconds: dict[str, float] | None = None,
     ) -> list[torch.Tensor]:
         """The outputs, which may be views of anything. Each step's time is added to `seconds`."""
         program, device = self.program, inputs[0].device
         named = zip(program.inputs, inputs, strict=True)
         stored = {name: x.float() if name in program.formats else x for name, x in named}
         all_shapes = shapes.infer(program, self.constants, [x.shape for x in inputs])
-        frame = Frame(program.formats, self.constants, all_shapes, stored, device)
+        images = dataflow.image_values(program) if channels_last else ()
+        frame = Frame(program.formats, self.constants, all_shapes, stored, device, images)
         autocast_device = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         with torch.no_grad(), torch.autocast(autocast_device, enabled=False):
             for step, dropped in zip(program.steps, self._dropped, strict=True):

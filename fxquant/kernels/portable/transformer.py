@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.core.errors import InputError
+from fxquant.kernels import geometry
 from fxquant.kernels.portable.frame import Frame, portable_kernel
 from fxquant.kernels.portable.weights import dequantized_rows
 from fxquant.kernels.steps import Attention, Embedding, Softmax
@@ -19,6 +20,8 @@ def _softmax(step: Softmax, frame: Frame) -> torch.Tensor:
 @portable_kernel(Attention)
 def _attention(step: Attention, frame: Frame) -> torch.Tensor:
     query, key, value, *rest = (frame.real(name) for name in step.inputs)
+    if (group := geometry.value_group(step, frame.shapes)) > 1:
+        value = value.repeat_interleave(group, -3)
     mask = torch.atleast_2d(rest[0]) if rest else None
     if mask is not None and step.causal:
         past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=mask.device).tril()

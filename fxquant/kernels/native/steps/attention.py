@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxquant.kernels import geometry
 from fxquant.kernels.native.codegen import F32, I64, Builder, Value
 from fxquant.kernels.native.formats import Storage, Stored
 from fxquant.kernels.native.kernel import StepKernel, implements
@@ -100,7 +101,22 @@ def attend(k: Builder, storages: tuple[Storage, ...]) -> None:
             start = y.pointer + y_at + (first + row) * k.integer("y_pitch")
             for feature, valid in k.vectors(features):
                 total = k.load(F32.x(k.lanes), sums + row * sum_pitch + feature * 4)
-                y.store(total * k.load(F32, inverses + row * 4), start + feature * y.itemsize, feature, valid)
+                result = total * k.load(F32, inverses + row * 4)
+                # Even as a float: which queries a NaN value reaches under a causal mask is torch's to say.
+                k.flag_nan(result)
+                y.store(result, start + feature * y.itemsize, feature, valid, may_be_nan=False)
+
+
+def _in_groups(view: View, groups: int) -> View:
+    """`view` with its heads split into two axes: the group, and the place in it. One head serves them all."""
+    if len(view.shape) < 3:
+        return view
+    heads, pitch = view.shape[-3], view.strides[-3]
+    size = max(heads // groups, 1)
+    return view.restrided(
+        (*view.shape[:-3], heads // size, size, *view.shape[-2:]),
+        (*view.strides[:-3], size * pitch, pitch, *view.strides[-2:]),
+    )
 
 
 @implements(Attention)
@@ -143,13 +159,17 @@ class AttentionKernel(StepKernel[Attention]):
         step, width = self.step, panel_width(plan.target)
         *heads, queries, features = operands[3].view.shape
         keys, depth = operands[1].view.shape[-2:]
-        views = [operand.view.expanded((*heads, *operand.view.shape[-2:])) for operand in operands]
+        views = [operand.view for operand in operands]
         mask: Mask = "none"
         if len(step.inputs) == 3:
             views.append(views[0])
         else:
             views.append(self._mask(plan, keys).expanded((*heads, queries, keys)))
             mask = "bool" if views[-1].itemsize == 1 else "float"
+        if (group := geometry.value_group(step, plan.shapes)) > 1:
+            heads[-1:] = heads[-1] // group, group
+            views = [_in_groups(view, heads[-2]) for view in views]
+        views = [view.expanded((*heads, *view.shape[-2:])) for view in views]
         roles = ("query", "key", "value", "y", "mask")
         arguments: dict[str, Any] = {f"{r}_pitch": v.strides[-2] for r, v in zip(roles, views, strict=True)}
         for role, operand in zip(roles, operands, strict=False):

@@ -1,11 +1,13 @@
 """Resizing, by nearest neighbour or linearly. Lanes run along the channels of one output pixel."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from fxquant.kernels import formulas, geometry
+from fxquant.kernels import dataflow, formulas, geometry
 from fxquant.kernels.native.codegen import F32, I64, Builder, Value
+from fxquant.kernels.native.codegen.values import F64
 from fxquant.kernels.native.formats import Storage, Stored
 from fxquant.kernels.native.kernel import StepKernel, implements
 from fxquant.kernels.native.memory import ceil_div
@@ -21,7 +23,9 @@ Neighbours = tuple[Value, Value, Value]
 
 
 def _nearest(k: Builder, axis: int, place: Value) -> Value:
-    nearest = ((place.to(F32) + k.real("shift")) * k.real(f"ratio{axis}")).to(I64)
+    """`geometry.NearestRule`. A product of two float32 is exact in float64."""
+    product = (place.to(F32) + k.real("shift")).to(F64) * k.real(f"ratio{axis}").to(F64)
+    nearest = ((product - k.real("lag").to(F64)).to(F32) + k.real("lag")).to(I64)
     return k.minimum(nearest, k.integer(f"length{axis}") - 1) * k.integer(f"x_pitch{axis}")
 
 
@@ -31,7 +35,8 @@ def _neighbours(k: Builder, axis: int, place: Value) -> Neighbours:
         k, place.to(F32), k.real(f"ratio{axis}"), k.real("shift"), last.to(F32)
     )
     before = k.minimum(position.to(I64), last)
-    return before * pitch, k.minimum(before + 1, last) * pitch, position - before.to(F32)
+    after = k.minimum(before + k.integer(f"reach{axis}"), last)
+    return before * pitch, after * pitch, position - before.to(F32)
 
 
 def _pixels(k: Builder, rank: int, locate: Any) -> Iterator[tuple[Value, list[Any], Value]]:
@@ -81,6 +86,10 @@ def blend_neighbours(k: Builder, rank: int, source: Storage, destination: Storag
 class ResizeKernel(StepKernel[Upsample | Interpolate]):
     name = "resize"
 
+    @functools.cached_property
+    def _images(self) -> set[str]:
+        return dataflow.image_values(self.resources.program)
+
     def channel_axis(self) -> int:
         return -1 - len(self.step.size or self.step.scale_factor or ())
 
@@ -89,7 +98,8 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
         source = readable(plan, step.inputs[0], axis)
         with writable(plan, step.output, axis) as output:
             if isinstance(step, Interpolate):
-                ratios, shift = geometry.linear_ratios(step, plan.shapes), 0.0 if step.align_corners else 0.5
+                ratios = geometry.linear_ratios(step, plan.shapes)
+                shift, lag = 0.0 if step.align_corners else 0.5, 0.0
                 code = routine(blend_neighbours, len(ratios), source.storage(plan), output.storage(plan))
             else:
                 if plan.formats.get(source.name) != plan.formats.get(output.name):
@@ -98,7 +108,8 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                     )
                     launch_map(plan, converted, [source], axis)
                     source = converted
-                ratios, shift = geometry.nearest_ratios(step, plan.shapes), step.exact / 2
+                channels_last = plan.channels_last and step.inputs[0] in self._images
+                ratios, shift, lag = geometry.nearest_rule(step, plan.shapes, channels_last)
                 code = routine(copy_nearest, len(ratios), "float" if output.view.itemsize == 4 else "uint8")
             x, y = source.view, output.view
             arguments = source.arguments(plan, "x") | output.arguments(plan, "y")
@@ -106,11 +117,19 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                 zip((0, *range(2, len(y.shape))), (1.0, *ratios), strict=True)
             ):
                 fields = {"length": x.shape[at], "count": y.shape[at], "ratio": ratio}
+                fields["reach"] = int(x.shape[at] != y.shape[at])
                 fields |= {"x_pitch": x.strides[at], "y_pitch": y.strides[at]}
                 arguments |= {f"{field}{index}": number for field, number in fields.items()}
             block = ceil_div(_TASK_BYTES, y.shape[1] * y.itemsize)
             blocks = ceil_div(y.shape[-1], block)
             tasks = y.shape[0] * math.prod(y.shape[2:-1]) * blocks
             plan.launch(
-                code, tasks, channels=y.shape[1], shift=shift, block=block, blocks=blocks, **arguments
+                code,
+                tasks,
+                channels=y.shape[1],
+                shift=shift,
+                lag=lag,
+                block=block,
+                blocks=blocks,
+                **arguments,
             )
