@@ -72,7 +72,10 @@ def _note_range(rounding: StaticRounding, _: object) -> None:
 
 
 class DynamicRounding(nn.Module):
-    """Rounds each row (each sample, before a conv) over its own range: that of `axis` and the axes after it."""
+    """Rounds each row (each sample, before a conv) over its own range: that of `axis` and the axes after it.
+
+    The range is that of the finite values, so a NaN or an infinity does not change its neighbours.
+    """
 
     gain: torch.Tensor | None
 
@@ -87,7 +90,8 @@ class DynamicRounding(nn.Module):
             return x
         gain, axes = _along(self.gain, self.axis, x), tuple(range(self.axis, 0))
         x = x * gain
-        low, high = x.amin(axes, keepdim=True).clamp(max=0), x.amax(axes, keepdim=True).clamp(min=0)
+        finite = x.nan_to_num(0, 0, 0)
+        low, high = finite.amin(axes, keepdim=True).clamp(max=0), finite.amax(axes, keepdim=True).clamp(min=0)
         scale = ((high - low) / self.qmax).clamp(min=torch.finfo(torch.float32).tiny)
         zero_point = (-low / scale).round()
         return (x / scale).round().clamp(-zero_point, self.qmax - zero_point) * scale / gain

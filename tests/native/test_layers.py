@@ -203,9 +203,10 @@ def test_dynamic(check, winograd_always, gain):
         constants["input_gain"] = torch.rand(x.shape[axis]) + 0.5
         x[0], x[1] = x[0] ** 3, x[1].relu() * 100
         segment = check(program, constants, [x], [torch.zeros_like(x)])
-        for unusual in ("nan", "inf"):
-            x.view(-1)[-1] = float(unusual)
-            assert segment([x]) is None
+        x.view(-1)[0], x.view(-1)[-1] = -torch.inf, torch.inf
+        check(program, constants, [x])
+        x.view(-1)[-1] = torch.nan
+        assert segment([x]) is None
 
 
 @pytest.mark.parametrize("width", [16, 13])

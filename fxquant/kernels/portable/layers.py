@@ -35,8 +35,8 @@ def _quantize_over_own_range(step: Layer, frame: Frame) -> tuple[torch.Tensor, t
     x, trailing = frame.real(step.inputs[0]), coefficients.spatial_rank(step)
     if step.input_gain is not None:
         x = x * coefficients.along(frame.constants[step.input_gain], trailing)
-    axes = tuple(range(-trailing - 1, 0))
-    least, most = x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)
+    axes, finite = tuple(range(-trailing - 1, 0)), x.nan_to_num(0, 0, 0)
+    least, most = finite.amin(axes, keepdim=True), finite.amax(axes, keepdim=True)
     input_step, inverse, zero_point = formulas.dynamic_grid(MATH, least, most, step.input_qmax)
     return formulas.dynamic_quantize(MATH, x, inverse, zero_point, step.input_qmax) - zero_point, input_step
 

@@ -38,6 +38,15 @@ def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: 
         for offset, valid in k.vectors(columns - wide):
             yield wide + offset, [load(wide + offset, valid)], valid
 
+    def measure(first: Value, end: Value, finite_only: bool) -> None:
+        lows.value = highs.value = 0.0
+        with k.loop(first, end) as row:
+            for _, vectors, _ in pieces(row):
+                if finite_only:
+                    vectors = [k.where(k.absolute(vector) < math.inf, vector, 0.0) for vector in vectors]
+                lows.value = k.minimum(lows.value, functools.reduce(k.minimum, vectors))
+                highs.value = k.maximum(highs.value, functools.reduce(k.maximum, vectors))
+
     with k.tasks() as task:
         sample, part = k.unravel(task, parts)
         first = sample * rows + part * part_rows
@@ -48,10 +57,10 @@ def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: 
                 lows.value = k.minimum(lows.value, k.load(F32, k.pointer("ranges") + other * 8))
                 highs.value = k.maximum(highs.value, k.load(F32, k.pointer("ranges") + other * 8 + 4))
         else:
-            with k.loop(first, end) as row:
-                for _, vectors, _ in pieces(row):
-                    lows.value = k.minimum(lows.value, functools.reduce(k.minimum, vectors))
-                    highs.value = k.maximum(highs.value, functools.reduce(k.maximum, vectors))
+            measure(first, end, finite_only=False)
+            # Infinity is rare, so the usual pass does not pay for leaving it out.
+            with k.when(k.any((highs.value - lows.value).equals(math.inf))):
+                measure(first, end, finite_only=True)
         least, most = k.reduce(lows.value, k.minimum), k.reduce(highs.value, k.maximum)
         if phase == "measure":
             k.store(least, k.pointer("ranges") + task * 8)
@@ -114,4 +123,6 @@ class DynamicInput:
                 y=y.address,
                 grids=grids.address,
             )
+            if axis < -1 and phase != "round":  # In a linear, a NaN reaches all that shares its range.
+                plan.note_measured(name, x)
         return {"x": y.address, "x_pitch": channels, "grids": grids.address, "grid_pitch": 8}
