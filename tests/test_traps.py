@@ -6,6 +6,7 @@ import torch
 import fxquant
 from fxquant.core.errors import CaptureError
 from tests.support.checks import assert_matches, prepared_on
+from tests.support.strict import no_fallback  # noqa: F401
 from tests.support.traps import CASES
 
 NEED_EXPORT = ("branch_on_shape", "len_of_tensor", "multihead_attention")

@@ -11,8 +11,10 @@ import torch
 from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
 from fxquant.kernels import codec, dataflow, shapes, stages, trimming
 from fxquant.kernels.inputs import InputCheck
+from fxquant.kernels.nan_rerun import run_around_nan
 from fxquant.kernels.portable import PortableSegment
 from fxquant.kernels.program import Constants, Program
+from fxquant.kernels.steps import Upsample
 
 Backend = Literal["auto", "native", "portable"]
 BACKENDS = ("auto", "native", "portable")
@@ -59,6 +61,7 @@ class Executable:
         self.checked = InputCheck(program, constants)
         images = dataflow.image_values(program)
         self._is_image = [name in images for name in program.outputs]
+        self._follows_layout = any(self._is_image) or any(isinstance(s, Upsample) for s in program.steps)
         self._may_trim = backend != "portable" and trimming.may_trim(program)
         self._ranks: dict[tuple[torch.Size, ...], Ranks] = {}
         self._stages: dict[Ranks | None, list[_Stage]] = {}
@@ -95,7 +98,7 @@ class Executable:
 
     def _run(self, inputs: Tensors, seconds: Seconds | None) -> list[torch.Tensor]:
         inputs = self.checked(inputs)
-        channels_last = any(self._is_image) and dataflow.wants_channels_last(self.program, inputs)
+        channels_last = self._follows_layout and dataflow.wants_channels_last(self.program, inputs)
         values = dict(zip(self.program.inputs, inputs, strict=True))
         fresh: set[str] = set()
         key = self._ranks_for(inputs) if all(x.is_cpu for x in inputs) else None
@@ -103,7 +106,7 @@ class Executable:
             arguments = [values[name] for name in stage.program.inputs]
             results = stage.native and self._run_native(stage, arguments, channels_last, seconds)
             if results is None:
-                results = stage.portable(arguments, seconds)
+                results = self._run_portable(stage, arguments, channels_last, seconds)
             else:
                 fresh.update(stage.program.outputs)
             values.update(zip(stage.program.outputs, results, strict=True))
@@ -117,17 +120,30 @@ class Executable:
             outputs.append(y if keep else y.detach().clone(memory_format=layout))
         return outputs
 
+    def _run_portable(
+        self, stage: _Stage, arguments: list[torch.Tensor], channels_last: bool, seconds: Seconds | None
+    ) -> list[torch.Tensor]:
+        return stage.portable(arguments, channels_last, seconds)
+
     def _run_native(
         self, stage: _Stage, arguments: list[torch.Tensor], channels_last: bool, seconds: Seconds | None
     ) -> list[torch.Tensor] | None:
         """None if this call needs the portable backend."""
-        for position, name in enumerate(stage.program.inputs):
-            if name in stage.program.formats and arguments[position].is_floating_point():
-                if arguments[position].isnan().any():
-                    return None
-                arguments[position] = arguments[position].to(torch.uint8)
+        program = stage.program
+
+        def run(inputs: list[torch.Tensor], before_range: Any = None) -> list[torch.Tensor] | None:
+            for position, name in enumerate(program.inputs):
+                if name in program.formats and inputs[position].is_floating_point():
+                    if inputs[position].isnan().any():
+                        return None
+                    inputs[position] = inputs[position].to(torch.uint8)
+            return stage.native(inputs, channels_last, seconds, before_range)
+
         try:
-            return stage.native(arguments, channels_last, seconds)
+            results = run(arguments)
+            if results is None:
+                return run_around_nan(program, self.constants, arguments, channels_last, run)
+            return results
         except OSError as error:
             self._stages.update(dict.fromkeys(list(self._stages), self._without_native(str(error))))
             return None

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.strict import no_fallback  # noqa: F401
+
 
 @pytest.fixture
 def seeds():

@@ -3,6 +3,7 @@
 The native run is on a random target, with its memory against guard pages.
 """
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.kernels.executor import Executable
-from fxquant.kernels.native import supports
 from fxquant.kernels.program import Program, Quant, Step
 from fxquant.kernels.steps import Activation, Convert
 from tests.native.conftest import ALL_TARGETS, FOREIGN_TARGETS, segment_for
@@ -53,6 +53,8 @@ class Case:
     """Whether the backends must agree bit for bit."""
     sums_floats: bool = False
     """Then they need agree bit for bit only on integers."""
+    spreads_nan: bool = True
+    """Whether `oracle` also says where a NaN goes."""
 
 
 def seeded(seed):
@@ -134,9 +136,11 @@ def check(rng, case):
 
     target = rng.choice(ALL_TARGETS + FOREIGN_TARGETS)
     (slow,) = Executable(program, constants, "portable")(inputs)
-    if expected.numel() and all(supports(step, program, constants) for step in steps):
-        # Called directly, because the executor would hide a kernel that gave up.
-        (fast,) = segment_for(program, constants, target)(inputs)
+    if expected.numel():
+        # Called directly, because the executor would hide a kernel that is missing or gave up.
+        outputs = segment_for(program, constants, target)(inputs)
+        assert outputs is not None, (target.name, [x.shape for x in inputs], program)
+        (fast,) = outputs
     else:
         (fast,) = Executable(program, constants, "native")(inputs)
     for name, result in (("portable", slow), (target.name, fast)):
@@ -150,3 +154,30 @@ def check(rng, case):
         torch.testing.assert_close(
             fast, slow, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{m}\n{program}"
         )
+    if case.spreads_nan and expected.numel() and any(x.is_floating_point() for x in inputs):
+        _check_nan(rng, case, program, constants, inputs, exact_inputs)
+
+
+def _check_nan(rng, case, program, constants, inputs, exact_inputs):
+    """NaN in one input reaches what it reaches in torch. The rest stays as it was, but for a dynamic range."""
+    position = rng.choice([i for i, x in enumerate(inputs) if x.is_floating_point()])
+    shape = inputs[position].shape
+    spoilt = torch.rand([rng.choice([n, n, n, 1]) for n in shape]) < rng.choice([0, 0, 0.02, 0.3])
+    spoilt.view(-1)[rng.randrange(spoilt.numel())] = True
+
+    def with_nan(tensors):
+        return [
+            x.clone().masked_fill_(spoilt, math.nan) if i == position else x for i, x in enumerate(tensors)
+        ]
+
+    reached = case.oracle(*with_nan(exact_inputs)).isnan()
+    results, inputs = [], [x.clone() for x in inputs]  # Laid out as their spoilt copies will be.
+    for backend in ("portable", "native"):
+        executable = Executable(program, constants, backend)
+        (clean,), (result,) = executable(inputs), executable(with_nan(inputs))
+        assert torch.equal(result.isnan(), reached), (backend, shape, spoilt.nonzero()[:4], program)
+        results.append(result[~reached])
+        if getattr(case.step, "mode", None) != "dynamic":
+            assert torch.equal(results[-1], clean[~reached]), (backend, shape, program)
+    if getattr(case.step, "mode", None) == "dynamic":
+        assert torch.equal(*results), (shape, program)

@@ -1,6 +1,7 @@
 """Random chains of steps, whose views and concatenations share memory in ways that single steps cannot."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 import torch
@@ -70,5 +71,11 @@ def test_chains_agree_on_both_backends(seeds):
         for given in (x, torch.cat([x, -x], -1), x[:, :, 1:]):
             with contextlib.suppress(*([] if given is x else [InputError])):
                 actual = segment([given], rng.random() < 0.5)
-                if actual is not None or given is x:
-                    assert all(map(torch.equal, actual, oracle([given]))), (seed, program)
+                expected = oracle([given])
+                if actual is None:
+                    assert any(0 in shape for shape in shapes.infer(program, {}, [given.shape]).values())
+                else:
+                    assert all(map(torch.equal, actual, expected)), (seed, program)
+        x = x.masked_fill(torch.rand([rng.choice([n, n, 1]) for n in x.shape]) < 0.1, math.nan)
+        actual = Executable(program, {}, "native")([x])
+        torch.testing.assert_close(actual, oracle([x]), rtol=0, atol=0, equal_nan=True)

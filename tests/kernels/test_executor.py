@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from fxquant.core.errors import ConfigError, FxQuantWarning, InputError
-from fxquant.kernels import codec, executor, native
+from fxquant.kernels import codec, executor, nan_masks, native
 from fxquant.kernels.executor import BackendError, Executable
 from fxquant.kernels.portable import portable_kernel
-from fxquant.kernels.program import Step
+from fxquant.kernels.program import Program, Quant, Step
 from fxquant.kernels.shapes import shape_rule
+from fxquant.kernels.steps import Binary, Convert, Embedding
 from tests.kernels.programs import classifier
 
 
@@ -66,6 +67,23 @@ def test_nan_spreads_as_in_float(build, backend):
     assert features.isnan().sum() == 8 * 2 * 2 and logits[0].isnan().all()
     same(features[~features.isnan()], clean[0][~features.isnan()])
     same(logits[1], clean[1][1])
+
+
+def test_every_step_with_a_native_kernel_says_where_nan_goes():
+    assert native.kernel._KERNELS.keys() - nan_masks.RULES.keys() == {Embedding}  # which takes no floats
+
+
+def test_a_nan_that_arises_inside_is_left_to_the_portable_backend(no_fallback):
+    steps = (
+        Binary(name="ratio", inputs=("x", "x"), output="q", op="truediv"),
+        Convert(name="out", inputs=("q",), output="y"),
+    )
+    executable = Executable(Program(("x",), ("y",), steps, {"q": Quant(0.5, 0)}), {})
+    x = torch.tensor([2.0, 0.0, math.nan])
+    with pytest.raises(AssertionError, match="fell back"):
+        executable([x])
+    no_fallback()
+    same(executable([x]), [x / x])
 
 
 def test_infinity_saturates(backend):
@@ -152,9 +170,10 @@ def test_timed_covers_every_step(backend):
     assert seconds.keys() == executable.kernels().keys() and min(seconds.values()) > 0
 
 
-def test_without_native_code_auto_warns_once_and_native_refuses(monkeypatch, recwarn):
+def test_without_native_code_auto_warns_once_and_native_refuses(monkeypatch, recwarn, no_fallback):
     x = torch.randn(1, 3, 6, 6)
     expected = Executable(*classifier())([x])
+    no_fallback()
     monkeypatch.setattr(native, "unavailable_reason", lambda: "no executable memory")
     monkeypatch.setattr(executor, "_reasons_given", set())
     for _ in range(2):

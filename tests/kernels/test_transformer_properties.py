@@ -65,14 +65,17 @@ def softmax(rng):
 
 
 def attention(rng):
-    heads = rng.choice([(), (3,), (1, 2), (2, 3), (2, 1, 2)])
-    shared = tuple(rng.choice([n, n, n, 1]) for n in heads)
+    heads = rng.choice([(), (3,), (1, 2), (2, 3), (2, 1, 2), (2, 6), (4,)])
+    query_heads, key_heads, value_heads = ([rng.choice([n, n, n, n, 1]) for n in heads] for _ in range(3))
+    heads, group = torch.broadcast_shapes(query_heads, key_heads), 1
+    if heads and query_heads[-1] > 3 and rng.random() < 0.7:
+        value_heads[-1], group = 2, query_heads[-1] // 2
     queries, keys = (rng.choice([1, 2, 7, 16, 37, 70]) for _ in range(2))
     depth, features = (rng.choice([1, 5, 8, 20, 64, 72]) for _ in range(2))
     inputs = [
-        torch.randn(*heads, queries, depth),
-        torch.randn(*shared, keys, depth),
-        torch.randn(*shared, keys, features),
+        torch.randn(*query_heads, queries, depth),
+        torch.randn(*key_heads, keys, depth),
+        torch.randn(*value_heads, keys, features),
     ]
     scale, causal = rng.choice([None, None, 0.3]), rng.random() < 0.3
     if rng.random() < 0.6:
@@ -88,11 +91,16 @@ def attention(rng):
             scores = scores + (torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask)
         if causal:
             scores = scores.masked_fill(torch.ones(queries, keys).triu(1).bool(), -math.inf)
-        return scores.softmax(-1).nan_to_num(0) @ value
+        sees_none = (scores == -math.inf).all(-1, keepdim=True)
+        return scores.softmax(-1).masked_fill(sees_none, 0) @ repeated(value)
 
-    return Case(
-        steps.Attention(**UNNAMED, scale=scale, causal=causal), inputs, attend, float_inputs=(3,), exact=False
-    )
+    def repeated(value):
+        return value if group == 1 else value.repeat_interleave(group, -3)
+
+    step = steps.Attention(**UNNAMED, scale=scale, causal=causal)
+    # Where torch hides a NaN by the way its kernels work, `tests/ops/test_attention.py` takes over.
+    is_plain = not causal and (len(inputs) == 4 or keys >= 16)
+    return Case(step, inputs, attend, float_inputs=(3,), exact=False, spreads_nan=is_plain)
 
 
 def embedding(rng):
@@ -120,7 +128,9 @@ def test_an_index_outside_the_table_is_an_error(index):
 
 @pytest.mark.parametrize("special", [math.nan, math.inf])
 @pytest.mark.parametrize("position", range(4))
-def test_attention_spreads_special_values_as_torch_does(special, position):
+def test_attention_spreads_special_values_as_torch_does(special, position, no_fallback):
+    if special == math.inf:
+        no_fallback()  # Its NaN arises inside the kernel.
     inputs = [torch.randn(1, 2, 9, 9) for _ in range(4)]
     inputs[position][0, 1, 4, 3] = special
     step = steps.Attention(name="attention", inputs=tuple("qkvm"), output="y")

@@ -7,6 +7,7 @@ from torch import nn
 import fxquant
 from tests.support.checks import assert_matches, converted_on, sqnr
 from tests.support.nets import conv, image, net
+from tests.support.strict import no_fallback  # noqa: F401
 
 
 def unaligned(x):

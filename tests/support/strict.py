@@ -1,0 +1,35 @@
+"""Keeps the portable backend from hiding a native kernel that is missing, declines a call or gives up."""
+
+import pytest
+
+from fxquant.kernels import shapes, steps
+from fxquant.kernels.executor import Executable
+
+
+def _needs_no_kernel(step):
+    """A step from outside the package, or a lookup in a float table, which only copies."""
+    is_outside = type(step).__module__ != steps.__name__
+    return is_outside or (isinstance(step, steps.Embedding) and step.weight.scale is None)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """Import it, and a test fails if an executable that may run natively computes a step on torch ops.
+
+    Empty values and refused inputs are the portable backend's job. A test of any other fallback asks for the
+    fixture by name and calls what it gives.
+    """
+    original = Executable._run_portable
+
+    def run(executable, stage, arguments, *rest):
+        results = original(executable, stage, arguments, *rest)
+        known = shapes.infer(stage.program, executable.constants, [x.shape for x in arguments])
+        if executable.backend != "portable" and not any(0 in shape for shape in known.values()):
+            missed = [
+                f"{s.name} ({type(s).__name__})" for s in stage.program.steps if not _needs_no_kernel(s)
+            ]
+            assert not missed, f"fell back to the portable backend: {', '.join(missed)}"
+        return results
+
+    monkeypatch.setattr(Executable, "_run_portable", run)
+    return lambda: monkeypatch.setattr(Executable, "_run_portable", original)
