@@ -8,7 +8,7 @@ import torch
 
 from fxquant.kernels.native.codegen import Builder, Value
 from fxquant.kernels.native.codegen.jit import Generator, Words
-from fxquant.kernels.native.kernel import Resources, address_of
+from fxquant.kernels.native.kernel import Resources
 from fxquant.kernels.native.layers.problem import Filter, Sizes, channel_sums, filter_arguments
 from fxquant.kernels.native.layers.staging import operand_shift
 from fxquant.kernels.native.memory import LINE, ceil_div, round_up
@@ -47,7 +47,7 @@ class Algorithm:
     ) -> dict[str, Any]:
         initial = self.initial_sums(zero_point, operand_shift(self.target, itemsize))
         return {
-            "weights": address_of(packed),
+            "weights": self.resources.keep(packed),
             "initial": self.resources.constant(initial),
             "group_bytes": packed.nbytes // groups,
             "groups": groups,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.kernels.native.codegen import I64, Builder
-from fxquant.kernels.native.kernel import Resources, address_of
+from fxquant.kernels.native.kernel import Resources
 from fxquant.kernels.native.layers.algorithm import (
     Algorithm,
     band_rows,
@@ -180,7 +180,7 @@ class Winograd(Algorithm):
         # Taking 128 from every input halves the results' range. One product is enough to do it for all.
         share = math.prod(f.divisor // f.results[0][f.at_one] for f in forms)
         self.arguments |= {
-            "weights": address_of(packed),
+            "weights": resources.keep(packed),
             "centring": resources.constant((self.weight_sums * (-128 * share)).to(torch.int32)),
             "zeros": resources.constant(torch.zeros(block_channels(self.target), device="cpu")),
             "initial": resources.constant(self.initial_sums(zero_point, 128)),

@@ -92,7 +92,8 @@ class FloatLayerKernel(BaseLayerKernel):
 
     def plan(self, plan: Plan) -> None:
         if not self._filters:
-            self._filters = list(self._packed_filters())
+            with self.resources.packing(self.step.weight):
+                self._filters = list(self._packed_filters())
         step, axis = self.step, self.axis
         x = as_rows(plan, step.inputs[0], axis)
         finish, y_shape = self._finisher(plan), plan.shapes[step.output]

@@ -99,7 +99,8 @@ class LayerKernel(BaseLayerKernel):
         batch = math.prod(x_shape[:axis])
         size, output = triple(x_shape[axis:][1:], 1), triple(y_shape[axis:][1:], 1)
         if not self._algorithms:
-            self._pack(batch, output)
+            with self.resources.packing(step.weight):
+                self._pack(batch, output)
         source = self._dynamic.plan(plan) if self._dynamic else self._static_input(plan)
         if self._pixels == 1:
             results = self.result_arguments(plan)
