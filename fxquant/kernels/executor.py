@@ -9,9 +9,11 @@ from typing import Any, Literal
 import torch
 
 from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
+from fxquant.core.forks import no_forks
 from fxquant.kernels import codec, dataflow, shapes, stages, trimming
 from fxquant.kernels.inputs import InputCheck
 from fxquant.kernels.nan_rerun import run_around_nan
+from fxquant.kernels.ownership import private_aliases
 from fxquant.kernels.portable import PortableSegment
 from fxquant.kernels.program import Constants, Program
 from fxquant.kernels.steps import Upsample
@@ -142,10 +144,11 @@ class Executable:
         try:
             results = run(arguments)
             if results is None:
-                return run_around_nan(program, self.constants, arguments, channels_last, run)
+                return run_around_nan(program, stage.portable.constants, arguments, channels_last, run)
             return results
         except OSError as error:
-            self._stages.update(dict.fromkeys(list(self._stages), self._without_native(str(error))))
+            portable = self._without_native(str(error), stage.portable.constants)
+            self._stages.update(dict.fromkeys(list(self._stages), portable))
             return None
 
     def _ranks_for(self, inputs: Tensors) -> Ranks:
@@ -165,24 +168,26 @@ class Executable:
         # Threads that race here build equal stages, and all of them go on with the first one's.
         found = self._stages.get(key)
         if found is None:
-            codec.validate(self.program, self.constants)
-            built = (
-                self._portable_stages()
-                if key is None or self.backend == "portable"
-                else self._native_stages(key)
-            )
+            with no_forks():
+                constants = private_aliases(self.constants)
+                codec.validate(self.program, constants)
+                built = (
+                    self._portable_stages(constants)
+                    if key is None or self.backend == "portable"
+                    else self._native_stages(key, constants)
+                )
             found = self._stages.setdefault(key, built)
         return found
 
-    def _portable_stages(self) -> list[_Stage]:
-        return [_Stage(self.program, PortableSegment(self.program, self.constants), None, [])]
+    def _portable_stages(self, constants: Constants) -> list[_Stage]:
+        return [_Stage(self.program, PortableSegment(self.program, constants), None, [])]
 
-    def _native_stages(self, ranks: Ranks) -> list[_Stage]:
+    def _native_stages(self, ranks: Ranks, constants: Constants) -> list[_Stage]:
         from fxquant.kernels import native
 
         if (reason := native.unavailable_reason()) is not None:
-            return self._without_native(reason)
-        program, constants = self.program, self.constants
+            return self._without_native(reason, constants)
+        program = self.program
         if ranks:
             names = (*program.inputs, *(step.output for step in program.steps))
             program = trimming.trimmed(program, dict(zip(names, ranks, strict=True)))
@@ -194,11 +199,11 @@ class Executable:
             for (part, _), segment, names in zip(parts, segments, dropped, strict=True)
         ]
 
-    def _without_native(self, reason: str) -> list[_Stage]:
+    def _without_native(self, reason: str, constants: Constants) -> list[_Stage]:
         problem = f"Native kernels cannot run here ({reason})."
         if self.backend == "native":
             raise BackendError(f'{problem} Use backend="portable" or "auto".')
         if reason not in _reasons_given:
             _reasons_given.add(reason)
             warnings.warn(f"{problem} The slower portable backend takes over.", FxQuantWarning, stacklevel=2)
-        return self._portable_stages()
+        return self._portable_stages(constants)
