@@ -148,7 +148,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
             log.watching(fakes),
             shadowed_builtins(module, {"len": _length}),
             rolled_recurrences(),
-            _PoolsInTwoAxes(),
+            PoolsInTwoAxes(),
         ):
             outputs.append(boundary.traced_call(module, fakes))
         reconfigured.update(reconfigured_layers(module, settings))
@@ -167,7 +167,7 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
     return _Export(program, inputs, outputs[-1], conditions, reconfigured)
 
 
-class _PoolsInTwoAxes(TorchFunctionMode):
+class PoolsInTwoAxes(TorchFunctionMode):
     """torch's 1-d max pool reads plain sizes, which would fix the length. Its 2-d one does not."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
