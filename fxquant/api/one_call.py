@@ -12,7 +12,7 @@ from fxquant.api.calibration import calibrate
 from fxquant.api.checks import check_module, check_stage, ordinary_tensors
 from fxquant.api.conversion import convert_fx
 from fxquant.api.preparation import prepare_fx
-from fxquant.capture.batches import Batches, ToInputs, as_arguments, guess_arguments
+from fxquant.capture.batches import Batches, ToInputs, as_arguments, calls_from, guess_arguments
 from fxquant.config import get_default_qconfig_mapping
 from fxquant.core.errors import ConfigError
 from fxquant.kernels.executor import check_backend
@@ -52,6 +52,10 @@ def quantize(
         prepared = refinement.model
     elif prepared.meta["plan"].points:
         calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
+    elif to_inputs is None:
+        next(
+            calls_from(prepared, [items.first])
+        )  # it warns of an input that is left out, as calibration would
     return convert_fx(prepared, backend=backend)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxquant.capture.boundary import required_parameters
+from fxquant.capture.dropped_inputs import warn_of_dropped_input
 from fxquant.capture.structure import parts_of
 from fxquant.capture.twin import unwrapped
 from fxquant.core.errors import ConfigError
@@ -81,11 +82,14 @@ def calls_from(
 ) -> Iterator[Arguments]:
     """Each batch as arguments for `model`, which may be a float model or one that fxquant made."""
     form: CallForm | None = getattr(model, "meta", {}).get("call_form") if hasattr(model, "graph") else None
+    has_warned = False
     for item in iterate(batches):
         if to_inputs is not None:
             yield as_arguments(to_inputs(item))
-        else:
-            yield guess_arguments(model, item) if form is None else form.arguments(model, item)
+            continue
+        args, kwargs = guess_arguments(model, item) if form is None else form.arguments(model, item)
+        has_warned = has_warned or warn_of_dropped_input(_signature(model), item, args, kwargs)
+        yield args, kwargs
 
 
 class Batches(Iterator[Any]):
