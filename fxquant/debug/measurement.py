@@ -12,7 +12,8 @@ from fxquant.debug.compare import Comparison, compare_in_full
 from fxquant.debug.histograms import Histogram
 from fxquant.debug.parts import evaluating, stored_bytes
 from fxquant.debug.profile import rounds, seconds_of
-from fxquant.debug.summary import summary
+from fxquant.debug.summary import summary_on
+from fxquant.debug.surroundings import float_layers_around
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def measure(
         stored_bytes(quantized),
         *side_by_side_ms(float_model, quantized, timed_on),
         comparison.output_sqnr,
-        summary(quantized).int8_share,
+        summary_on(quantized, timed_on if float_layers_around(quantized) else None).int8_share,
     )
     return Measurement(figures, comparison, histograms, timed_on)
 

@@ -1,6 +1,7 @@
 """A model at any stage as one flat list of ops, with its regions opened. Every table and picture reads this."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -126,7 +127,6 @@ def _node_entry(node: Node, kind: Kind) -> Entry:
     info, grid = known.tensor, _grid(module)
     if info is None and kind == "constant" and isinstance(value := target_of(node), torch.Tensor):
         info = TensorInfo.of(value)
-    has_own_graph = module is not None and any(isinstance(part, GraphModule) for part in module.modules())
     return Entry(
         id=node.name,
         name=name_of(node),
@@ -138,7 +138,7 @@ def _node_entry(node: Node, kind: Kind) -> Entry:
         zero_point=None if grid is None else grid.zero_point,
         mode=_node_mode(node) if kind == "op" else "",
         kernel="torch" if kind == "op" and not known.kernel else "",
-        macs=0 if has_own_graph else known.macs,
+        macs=known.macs + known.other_macs,
         settings=_node_settings(node) if node.op.startswith("call_") else "",
         notes=known.notes,
     )
@@ -236,11 +236,19 @@ def _step_entries(call: Node, region: Region, ids: Mapping[Node, str]) -> Iterat
             mode=step_mode(step, program),
             kernel=kernels.get(step.name, ""),
             region=name_of(call),
-            macs=note.macs,
+            # A region that was converted earlier has noted its work on another example.
+            macs=layer_macs(step, known)
+            if note.macs and known and isinstance(step, steps.Layer)
+            else note.macs,
             fused=note.fused,
             settings=_step_settings(step, quant),
             notes=note.notes,
         )
+
+
+def layer_macs(step: steps.Layer, known: Mapping[str, Shape]) -> int:
+    pixels = known[step.inputs[0] if isinstance(step, steps.ConvTranspose) else step.output]
+    return math.prod(pixels) * math.prod(step.weight.shape[1:])
 
 
 def _example_shapes(region: Region, inputs: list[TensorInfo | None]) -> Mapping[str, Shape]:

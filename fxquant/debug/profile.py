@@ -1,6 +1,5 @@
 """Where the time of a call goes."""
 
-import math
 import re
 import statistics
 import time
@@ -16,7 +15,7 @@ from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.metering import Meter, RegionRunner
-from fxquant.debug.outline import outline
+from fxquant.debug.outline import layer_macs, outline
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
 from fxquant.debug.tables import Column, Result
 from fxquant.graph.macs import MacCounter
@@ -99,14 +98,27 @@ def profile(model: nn.Module, example_inputs: Any, *, repeats: int | None = None
 
 def profile_calls(model: nn.Module, arguments: Arguments, repeats: int | None = None) -> Profile:
     """A row for each call in a graph, in running order, without totals."""
-    if any(graph.stage == "prepared" for graph in graphs_in(model).values()):
-        raise ConfigError("profile would add its inputs to a prepared model's statistics. Convert it first.")
+    _refuse_prepared(model, "profile")
     with evaluating(model):
         session = _Session(model, arguments)
         for _ in rounds(repeats):
             session.run_round()
         wall = statistics.median(session.walls)
         return Profile(1000 * wall, torch.get_num_threads(), tuple(session.rows()))
+
+
+def macs_by_name(model: nn.Module, arguments: Arguments) -> dict[str, int]:
+    """The multiply-adds of one call: of each op in a graph, and of each module's own code outside the graphs."""
+    _refuse_prepared(model, "summary")
+    with evaluating(model):
+        return {name: int(macs) for name, macs in _Session(model, arguments).macs.items() if macs}
+
+
+def _refuse_prepared(model: nn.Module, caller: str) -> None:
+    if any(graph.stage == "prepared" for graph in graphs_in(model).values()):
+        raise ConfigError(
+            f"{caller} would add its inputs to a prepared model's statistics. Convert it first."
+        )
 
 
 def rounds(repeats: int | None) -> Iterator[int]:
@@ -146,11 +158,11 @@ class _Session:
         self.walls: list[float] = []
         self._totals: list[float] = []
         self._samples: dict[str, list[float]] = defaultdict(list)
-        self._macs: Counter[str] = Counter()
+        self.macs: Counter[str] = Counter()
         self._step_seconds: dict[str, Counter[str]] = defaultdict(Counter)
         seconds_of(model, arguments)  # compiles the kernels
         with MacCounter() as self._counter:
-            self._macs.update(self._metered(lambda: self._counter.macs, self._count_region))
+            self.macs.update(self._metered(lambda: self._counter.total, self._count_region))
         self._calls = self._meter.calls
 
     def _metered(self, read: Callable[[], float], run_region: RegionRunner | None) -> dict[str, Any]:
@@ -163,13 +175,9 @@ class _Session:
         known = shapes.infer(region.program, region.constants, [x.shape for x in inputs])
         for step in region.program.steps:
             if isinstance(step, steps.Layer):
-                pixels = known[step.inputs[0] if isinstance(step, steps.ConvTranspose) else step.output]
-                macs = math.prod(pixels) * math.prod(step.weight.shape[1:])
-                self._macs[inside(self._meter.regions[name][0], step.name)] += macs
-        counted = self._counter.macs
-        outputs = region.executable(inputs)
-        self._counter.macs = counted  # the portable backend's convs are those above
-        return outputs
+                self.macs[inside(self._meter.regions[name][0], step.name)] += layer_macs(step, known)
+        with self._counter.paused():  # the portable backend's convs are those above
+            return region.executable(inputs)
 
     def _time_region(self, name: str, region: Region, inputs: tuple[torch.Tensor, ...]) -> Any:
         outputs, seconds = region.executable.timed(inputs)
@@ -207,7 +215,7 @@ class _Session:
                 kind, kernel = ("overhead", "") if is_glue else ("float", "torch")
                 op, calls = account.op, self._calls[name]
             ms = scale * median
-            yield Row(name or WHOLE, op, kind, kernel, calls, ms, ms, int(self._macs[name]))
+            yield Row(name or WHOLE, op, kind, kernel, calls, ms, ms, int(self.macs[name]))
 
 
 def rolled_up(each_call: Profile) -> Profile:

@@ -1,15 +1,22 @@
 """What was quantized, what was not, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
+from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.core.errors import ConfigError
 from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import graphs_in
+from fxquant.debug.profile import WHOLE, macs_by_name
+from fxquant.debug.size_limits import SizeLimit, size_limits
+from fxquant.debug.surroundings import estimated_macs
 from fxquant.debug.tables import Column, Result
 
 _QUANTIZED = ("auto", "static", "dynamic", "weight_only")
+_LIMITS_SHOWN = 10
+_OUTSIDE = "it lies outside the converted parts"
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,10 @@ class Row:
 @dataclass(frozen=True, repr=False)
 class Summary(Result):
     rows: tuple[Row, ...]
+    size_limits: tuple[SizeLimit, ...] = ()
+    """What the graphs ask of the inputs' sizes. A call that breaks one is refused."""
+    is_estimate: bool = False
+    """The work of float layers around the converted parts is a guess, as there was no example."""
 
     _columns = (
         *map(Column, ("layer", "op", "mode", "kernel")),
@@ -37,7 +48,7 @@ class Summary(Result):
 
     @property
     def int8_share(self) -> float:
-        """The share, from 0 to 1, of conv and linear multiply-adds that have quantized weights."""
+        """The share, from 0 to 1, of all multiply-adds with weights, in which those are quantized."""
         total = sum(row.macs for row in self.rows)
         return sum(row.macs for row in self.rows if row.mode in _QUANTIZED) / total if total else 0.0
 
@@ -46,17 +57,57 @@ class Summary(Result):
         return row.name, row.op, row.mode, row.kernel, macs, ", ".join(row.fused), "; ".join(row.notes)
 
     def _conclusions(self) -> list[str]:
-        return [f"{self.int8_share:.1%} of conv and linear multiply-adds are int8."]
+        lines = [f"{self.int8_share:.1%} of the multiply-adds with weights are int8."]
+        if self.is_estimate:
+            lines.append(
+                "That is an estimate for the layers around the converted parts. Pass example_inputs to count."
+            )
+        if self.size_limits:
+            lines.append("The graph holds only for these sizes:")
+        for limit in self.size_limits[:_LIMITS_SHOWN]:
+            lines.append(f"    {limit.condition}{f', at {limit.line}' if limit.line else ''}")
+        if more := len(self.size_limits[_LIMITS_SHOWN:]):
+            lines.append(f"    ... and {more} more in size_limits")
+        return lines
 
 
-def summary(model: nn.Module) -> Summary:
-    """A row for each op of a prepared, reference or converted model. Print it for a table."""
+def summary(model: nn.Module, example_inputs: Any = None) -> Summary:
+    """A row for each op of a prepared, reference or converted model. Print it for a table.
+
+    With `example_inputs`, multiply-adds are counted in a call on those, and not on the graphs' own examples.
+    That is the only exact count for a float model that holds converted parts.
+    """
+    return summary_on(model, None if example_inputs is None else as_arguments(example_inputs))
+
+
+def summary_on(model: nn.Module, arguments: Arguments | None) -> Summary:
     if not isinstance(model, nn.Module) or not graphs_in(model):
         raise ConfigError(
             f"summary got a {type(model).__name__}. Pass a model from prepare_fx, convert_fx or quantize."
         )
-    entries = filter(_is_reported, outline(model))
-    return Summary(tuple(Row(e.name, e.op, e.mode, e.kernel, e.macs, e.fused, e.notes) for e in entries))
+    entries = list(filter(_is_reported, outline(model)))
+    rows = [Row(e.name, e.op, e.mode, e.kernel, e.macs, e.fused, e.notes) for e in entries]
+    if arguments is None:
+        around = estimated_macs(model, entries)
+    else:
+        around = macs_by_name(model, arguments)
+        rows = _recounted(rows, around)
+    kinds = {path: type(module).__name__ for path, module in model.named_modules()}
+    rows += [
+        Row(path or WHOLE, kinds.get(path, ""), "float", "torch", macs, (), (_OUTSIDE,))
+        for path, macs in around.items()
+    ]
+    return Summary(tuple(rows), size_limits(model), is_estimate=arguments is None and bool(around))
+
+
+def _recounted(rows: list[Row], counted: dict[str, int]) -> list[Row]:
+    """Takes the rows' counts out of `counted`. Work that a kernel hides is taken to grow like the rest."""
+    seen = [row for row in rows if row.macs and row.name in counted]
+    growth = sum(counted[row.name] for row in seen) / max(sum(row.macs for row in seen), 1)
+    return [
+        replace(row, macs=counted.pop(row.name, round(row.macs * growth * (row.mode not in _QUANTIZED))))
+        for row in rows
+    ]
 
 
 def _is_reported(entry: Entry) -> bool:

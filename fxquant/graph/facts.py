@@ -48,6 +48,8 @@ class Facts:
     """The graph's names for the add and the activation that this layer's kernel applies."""
     notes: tuple[str, ...] = ()
     """Why the node is treated as it is, for reports."""
+    other_macs: int = 0
+    """Multiply-adds with weights in ops that are no conv or linear, such as an LSTM."""
 
 
 _NO_FACTS = Facts()

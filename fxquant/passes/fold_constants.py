@@ -44,7 +44,7 @@ def fold_constants(model: Model) -> None:
         sources = node.all_input_nodes
         if isinstance(value, torch.Tensor) and _count(node) <= max(stored[node], _ALWAYS_STORED):
             set_attribute(model, path := paths.choose(f"constants.{node.name}"), value.detach().clone())
-            record(node, origin=None, macs=0)
+            record(node, origin=None, macs=0, other_macs=0)
             respell(node, "get_attr", path)
         elif type(value) in (int, float, bool):
             for user in list(node.users):

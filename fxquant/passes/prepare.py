@@ -6,6 +6,7 @@ from fxquant.graph.edits import remove_dead_nodes
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
 from fxquant.passes.custom_modules import swap_in_observed
+from fxquant.passes.float_layers import warn_of_float_layers
 from fxquant.passes.fold_batch_norm import fold_batch_norms
 from fxquant.passes.fold_constants import fold_constants
 from fxquant.passes.normalise import give_layers_modules, simplify_ops, update_layer_settings
@@ -50,4 +51,6 @@ def plan_model(captured: Captured, rules: Rules) -> tuple[Model, Plan]:
     fold_constants(model)
     model = model.compacted()
     after_pass("fold_batch_norm", model)
-    return model, make_plan(model, schemes)
+    plan = make_plan(model, schemes)
+    warn_of_float_layers(model, plan, schemes, rules)
+    return model, plan

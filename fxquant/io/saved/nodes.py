@@ -28,7 +28,7 @@ _KINDS = {
     "output": "output",
 }
 _OPS = {kind: op for op, kind in _KINDS.items()}
-_NUMBERS = {"macs": int, "effect": bool, "kernel": bool}
+_NUMBERS = {"macs": int, "other_macs": int, "effect": bool, "kernel": bool}
 _TEXTS = ("folded", "fused", "notes")
 
 
@@ -141,7 +141,8 @@ def _read_facts(data: dict[str, Any]) -> Facts:
     """Only reports use these, so keys from a later fxquant are passed over."""
     fields: dict[str, Any] = {name: expect(kind, data.get(name, kind())) for name, kind in _NUMBERS.items()}
     fields |= {name: expect_all(str, data.get(name, [])) for name in _TEXTS}
-    require(0 <= fields["macs"] < 2**63, "its count of multiply-adds is out of range")
+    counts = fields["macs"], fields["other_macs"]
+    require(all(0 <= count < 2**63 for count in counts), "its count of multiply-adds is out of range")
     if (info := data.get("tensor")) is not None:
         shape, dtype = expect_all(int, info["shape"]), expect(torch.dtype, read_literal(info["dtype"]))
         fields["tensor"] = TensorInfo(shape, dtype, expect(bool, info["channels_last"]))
