@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from fxquant.io.files import FileError, replacing
+from fxquant.io.files import FileError, check_writable, replacing
 
 Writer = Callable[[Path], object]
 
@@ -14,18 +14,13 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
     """Before the long work, rather than after it."""
     taken = {os.path.realpath(path): "is also an input" for path in inputs if path is not None}
     for path in filter(None, outputs):
-        real = Path(os.path.realpath(path))
-        if problem := taken.get(str(real)) or _problem_with(real):
+        real = os.path.realpath(path)
+        if problem := taken.get(real):
             raise FileError(f"Cannot write {path}: it {problem}. Choose another path.")
-        taken[str(real)] = "is named twice"
-
-
-def _problem_with(path: Path) -> str | None:
-    if path.exists() and not path.is_file():
-        return "is a folder or a device"
-    if not path.parent.is_dir():
-        return "lies in a folder that does not exist"
-    return None if os.access(path.parent, os.W_OK) else "lies in a folder that is not writable"
+        if not os.path.isdir(os.path.dirname(real)):
+            raise FileError(f"Cannot write {path}: it lies in a folder that does not exist. Make that first.")
+        check_writable(path)
+        taken[real] = "is named twice"
 
 
 def write_all(writers: Mapping[Path, Writer]) -> None:

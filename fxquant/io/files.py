@@ -3,11 +3,13 @@
 import contextlib
 import os
 import secrets
-import shutil
+import stat
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from fxquant.core.errors import FxQuantError
+from fxquant.core.errors import FxQuantError, FxQuantWarning
+from fxquant.io.permissions import copy_permissions
 
 PathLike = str | os.PathLike[str]
 
@@ -25,26 +27,69 @@ def as_path(path: PathLike) -> Path:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary file to write to. It takes the place of `path` only if the block ends well."""
-    target = Path(os.path.realpath(as_path(path)))
-    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
-    try:
-        if target.exists() and not target.is_file():
-            raise FileError(f"Cannot write {path}: it is a folder or a device. Give a file's name.")
-        draft.touch(exist_ok=False)
+    with _drafting(path) as (target, draft):
         yield draft
         with draft.open("r+b") as written:
+            if target.exists():
+                _warn_of_losses(path, copy_permissions(target, written.fileno()), target.stat().st_nlink)
             os.fsync(written.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
         draft.replace(target)
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now what `replacing` would raise after a long computation. Nothing is left behind."""
+    with _drafting(path):
+        pass
+
+
+@contextlib.contextmanager
+def _drafting(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """The file that `path` leads to, and an empty draft beside it. An OSError becomes a FileError."""
+    target = Path(os.path.realpath(as_path(path)))
+    draft = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}.tmp"
+    try:
+        # Private from the start: whoever opens a file keeps that access when its mode changes.
+        draft.touch(0o600 if _replaces_a_file(path, target) else 0o666, exist_ok=False)
+        try:
+            yield target, draft
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
     except OSError as error:
         raise FileError(
             f"Cannot write {path}: {error.strerror or error}. Check that its folder exists, is writable and "
             "has room. Any earlier file is unchanged."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+
+
+def _replaces_a_file(path: PathLike, target: Path) -> bool:
+    """Raise if something is there that must stay. A rename would ask only for the folder's permission."""
+    try:
+        earlier = os.stat(path)
+    except FileNotFoundError:
+        return False
+    if not stat.S_ISREG(earlier.st_mode):
+        raise FileError(f"Cannot write {path}: it is a folder or a device. Give a file's name.")
+    if not earlier.st_mode & 0o222 or not os.access(target, os.W_OK):  # root has access to any file
+        raise FileError(f"Cannot write {path}: it is read-only. Make it writable, or choose another path.")
+    folder = target.parent.stat()
+    if folder.st_mode & stat.S_ISVTX and os.geteuid() not in (0, earlier.st_uid, folder.st_uid):
+        raise FileError(
+            f"Cannot write {path}: in its folder only the owner may replace it. Choose another path."
+        )
+    return True
+
+
+def _warn_of_losses(path: PathLike, lost: list[str], links: int) -> None:
+    """What a rename cannot keep. Writing in place would, but a failure would then destroy the earlier file."""
+    if lost:
+        message = f"{path} gets a new {' and '.join(lost)}, as this user may not keep the earlier. Use chown."
+        warnings.warn(message, FxQuantWarning, stacklevel=1)
+    if links > 1:
+        message = (
+            f"{path} has other hard links, which keep the earlier contents. Symbolic links would follow."
+        )
+        warnings.warn(message, FxQuantWarning, stacklevel=1)
 
 
 @contextlib.contextmanager
