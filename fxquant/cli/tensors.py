@@ -26,15 +26,16 @@ def _read(path: Path) -> Any:
     with reading(path), path.open("rb") as file:
         try:
             if path.suffix.lower() == ".safetensors":
-                return safetensors.torch.load(file.read())
+                # It checks the header against the size before it reads. Its tensors would map the file.
+                return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
             if path.suffix.lower() not in (".npy", ".npz"):
                 return torch.load(file, map_location="cpu", weights_only=True)
             arrays = np.load(file, allow_pickle=False)
-            return (
-                _from_numpy(arrays)
-                if isinstance(arrays, np.ndarray)
-                else {k: _from_numpy(arrays[k]) for k in arrays}
-            )
+            if not isinstance(arrays, np.ndarray):
+                return {name: _from_numpy(arrays[name]) for name in arrays}
+            if file.read(1):  # as after several calls of numpy.save on one open file
+                raise ValueError("more data follows its first array, and would be left out")
+            return _from_numpy(arrays)
         except Exception as error:  # each reader has its own errors for a damaged file
             has_objects = isinstance(error, pickle.UnpicklingError) or "pickle" in str(error)
             cause = "it is damaged, or holds Python objects, which are never loaded" if has_objects else error

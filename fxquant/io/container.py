@@ -5,6 +5,8 @@ Reading runs nothing from the file, and allocates no more than a small multiple 
 
 import hashlib
 import json
+import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,11 +44,12 @@ def write(
 
 def read(path: PathLike, kind: str, newest_version: int) -> Contents:
     with reading(path) as source, source.open("rb") as file:
-        # The header comes first, so that a large file of the wrong sort is refused without being read.
-        start = file.read(_LENGTH_BYTES)
-        start += file.read(_header_length(start, source.stat().st_size, str(path)))
-        metadata = _checked_metadata(start[_LENGTH_BYTES:], kind, newest_version, str(path))
-        return _contents(start + file.read(), metadata, str(path))
+        # The header comes first, so that a large file of the wrong sort or size is refused without being read.
+        size = os.fstat(file.fileno()).st_size
+        header = file.read(_header_length(file.read(_LENGTH_BYTES), size, str(path)))
+        metadata = _checked_metadata(header, size, kind, newest_version, str(path))
+        file.seek(0)
+        return _contents(file.read(size), metadata, str(path))
 
 
 def encode(
@@ -71,7 +74,7 @@ def encode(
 def decode(data: bytes, kind: str, newest_version: int, name: str) -> Contents:
     """`read` for bytes in memory, which errors call `name`."""
     header = data[_LENGTH_BYTES : _LENGTH_BYTES + _header_length(data[:_LENGTH_BYTES], len(data), name)]
-    return _contents(data, _checked_metadata(header, kind, newest_version, name), name)
+    return _contents(data, _checked_metadata(header, len(data), kind, newest_version, name), name)
 
 
 def damaged(name: PathLike, cause: object) -> FileError:
@@ -94,7 +97,7 @@ def _header_length(start: bytes, size: int, name: str) -> int:
     return length
 
 
-def _checked_metadata(header: bytes, kind: str, newest_version: int, name: str) -> dict[str, Any]:
+def _checked_metadata(header: bytes, size: int, kind: str, newest_version: int, name: str) -> dict[str, Any]:
     try:
         parsed = parse_json(header.decode())
     except ValueError as error:
@@ -113,14 +116,28 @@ def _checked_metadata(header: bytes, kind: str, newest_version: int, name: str) 
             f"{name} has format version {version}, which is newer than the version {newest_version} "
             "that this fxquant reads. Upgrade fxquant."
         )
+    _check_size(parsed, _LENGTH_BYTES + len(header), size, name)
     return metadata
+
+
+def _check_size(header: dict[str, Any], start: int, size: int, name: str) -> None:
+    """A safetensors file ends where its last tensor does. Offsets count from `start`, the header's end."""
+    try:
+        ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
+        expected = start + operator.index(max(ends, default=0))
+    except (LookupError, TypeError):
+        raise damaged(name, "its header does not say where each tensor lies") from None
+    if size < expected:
+        raise damaged(name, f"it is truncated, at {size} of {expected} bytes")
+    if size > expected:
+        raise damaged(name, f"it has {size - expected} bytes more than the {expected} that its header gives")
 
 
 def _contents(data: bytes, metadata: dict[str, Any], name: str) -> Contents:
     try:
         tensors = safetensors.torch.load(data)
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError, TypeError) as error:
-        raise damaged(name, f"it is truncated, or its tensors do not fit its header ({error})") from None
+        raise damaged(name, f"its tensors do not fit its header ({error})") from None
     text = metadata.get("document", "")
     if metadata.get("sha256") != _checksum(text, tensors):
         raise damaged(name, "its contents do not match its checksum")

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 import safetensors.torch
@@ -59,7 +60,8 @@ def test_round_trip_and_safetensors_reads_it(path):
         (lambda data: b"", "empty"),
         (lambda data: data[:20], "truncated"),
         (lambda data: data[:-1], "truncated"),
-        (lambda data: data + b"\0", "damaged"),
+        (lambda data: data + b"\0", "damaged.*1 bytes more"),
+        (lambda data: with_edited_header(data, lambda h: h["matrix"].update(data_offsets=7)), "where each"),
         (lambda data: data[:-1] + b"\7", "checksum"),
         (lambda data: b"a line of text\n", "not an fxquant file"),
         (lambda data: b"PK\3\4" + data, "torch.load"),
@@ -93,6 +95,17 @@ def test_random_damage_is_refused_or_harmless(path):
             assert_whole(path)
         except FileError:
             continue
+
+
+def test_a_file_longer_than_its_header_says_is_refused_unread(path):
+    os.truncate(path, 2**28)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FileError, match="bytes more than"):
+            container.read(path, KIND, 1)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
 
 
 def test_paths_that_are_not_files(tmp_path):
