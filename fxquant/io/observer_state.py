@@ -1,9 +1,8 @@
 """Taking observers' statistics out of a prepared model, and putting them back."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,13 +10,11 @@ from torch import nn
 from fxquant.core.errors import ConfigError, FxQuantWarning
 from fxquant.graph.model import Model
 from fxquant.io import container, site_state, warm_start
-from fxquant.io.files import PathLike, as_path
+from fxquant.io.files import PathLike
 from fxquant.io.site_state import StateError
 from fxquant.observers.site import ObserverSite
 
 KIND, VERSION = "observer_state", 1
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ def load_observer_state_dict(
 
     With `strict=False`, load the observers that fit, and warn about the rest, which stay as they were.
     """
-    return _load(mod, obs_dict, strict, "The observer state")
+    return load_state(mod, obs_dict, strict, "The observer state")
 
 
 def save_observer_state(prepared: nn.Module | Mapping[str, torch.Tensor], path: PathLike) -> None:
@@ -80,13 +77,25 @@ def save_observer_state(prepared: nn.Module | Mapping[str, torch.Tensor], path: 
 def load_observer_state(prepared: nn.Module, path: PathLike, *, strict: bool = True) -> LoadReport:
     """`load_observer_state_dict` from a file that `save_observer_state` or `calibrate` wrote."""
     contents = container.read(path, KIND, VERSION)
+    batches = batches_in(contents, path)
+    return replace(load_state(prepared, contents.tensors, strict, str(path)), batches=batches)
+
+
+def batches_in(contents: container.Contents, path: PathLike) -> int | None:
     batches = contents.document.get("batches")
     if batches is not None and not (isinstance(batches, int) and batches >= 0):
         raise container.damaged(path, "its count of batches is not a count")
-    return replace(_load(prepared, contents.tensors, strict, str(path)), batches=batches)
+    return batches
 
 
-def _load(prepared: nn.Module, state: Mapping[str, torch.Tensor], strict: bool, source: str) -> LoadReport:
+def load_state(
+    prepared: nn.Module,
+    state: Mapping[str, torch.Tensor],
+    strict: bool,
+    source: str,
+    check_only: bool = False,
+) -> LoadReport:
+    """`load_observer_state_dict`, whose errors call the state `source`."""
     sites = sites_of(prepared)
     given = warm_start.as_training_state(sites, site_state.split_by_site(state))
     report = LoadReport(unexpected=[name for name in given if name not in sites])
@@ -107,42 +116,7 @@ def _load(prepared: nn.Module, state: Mapping[str, torch.Tensor], strict: bool, 
             )
         message = f"{source} fits only {len(report.loaded)} of {len(sites)} observers:{problems}"
         warnings.warn(message, FxQuantWarning, stacklevel=3)
-    for name in report.loaded:
-        site_state.load_into(sites[name], given[name])
+    if not check_only:
+        for name in report.loaded:
+            site_state.load_into(sites[name], given[name])
     return report
-
-
-def checkpointed(
-    prepared: nn.Module, batches: Iterable[Item], path: PathLike, every: int = 10, resume: bool = False
-) -> Iterator[Item]:
-    """Yield the batches for the caller to run, and save the statistics after each `every` and at the end.
-
-    With `resume`, an existing file is loaded first, and the batches that it covers are skipped.
-    """
-    if not isinstance(every, int) or every < 1:
-        raise ConfigError(f"checkpoint_every is a number of batches, so it cannot be {every!r}.")
-    done = 0
-    if resume and as_path(path).exists():
-        if container.read(path, KIND, VERSION).document.get("batches") is None:
-            raise StateError(
-                f"{path} was not written by calibrate, so it does not say which batches it covers. "
-                "Use load_observer_state, then calibrate on the remaining batches."
-            )
-        done = load_observer_state(prepared, path).batches or 0
-    count = saved = 0
-    for count, batch in enumerate(batches, 1):
-        if count > done:
-            yield batch
-            if count % every == 0:
-                saved = _save_progress(prepared, path, count)
-    if count < done:
-        raise StateError(
-            f"{path} covers {done} batches, but there are only {count}. Resume with the same data."
-        )
-    if count > max(saved, done):
-        _save_progress(prepared, path, count)
-
-
-def _save_progress(prepared: nn.Module, path: PathLike, batches: int) -> int:
-    container.write(path, KIND, VERSION, get_observer_state_dict(prepared), {"batches": batches})
-    return batches
