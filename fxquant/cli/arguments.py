@@ -1,6 +1,7 @@
 """The commands' options and their help."""
 
 import argparse
+import codecs
 import difflib
 import re
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fxquant import __version__
+from fxquant.cli.text_rows import NO_DELIMITER
 from fxquant.config.qconfig import MODES
 from fxquant.debug.dump import SUFFIXES
 from fxquant.debug.tables import printable
@@ -21,7 +23,7 @@ a float model is one of:
 
 data is one of:
   a folder of pictures, searched at any depth
-  a text file: .txt with a sample on each line, or a column of .csv, .tsv or .jsonl
+  a text file: .txt with a sample on each line, a column of .csv or .tsv, or a field of .json or .jsonl
   a tensor file: .npy, .npz, .safetensors or .pt, with samples along the first axis
 """
 _EXAMPLES = {
@@ -148,7 +150,19 @@ def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size
     add("--image-size", type=_count, metavar="N", help="for a model with no preprocessing (default: 224)")
     add("--mean", type=float, nargs="+", metavar="X", help="likewise, per channel (default: ImageNet's)")
     add("--std", type=float, nargs="+", metavar="X", help="likewise")
-    add("--column", metavar="NAME", help="the text's column, by name or from 1 (default: the longest)")
+    add("--column", metavar="NAME", help="the text's column, by name or from 1; or a field, as in data.text")
+    add("--delimiter", type=_delimiter, metavar="C", help="between columns: a character, tab or none")
+    add(
+        "--quotes",
+        choices=("csv", "text"),
+        help="whether a table's quotes wrap cells, or are part of the text",
+    )
+    add(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="of a text file (default: UTF-8, else Windows-1252)",
+    )
     add("--max-length", type=_count, default=128, metavar="N", help="cut texts to N tokens (default: 128)")
     add = parser.add_argument_group("the float model's weights").add_mutually_exclusive_group().add_argument
     add("--weights", type=Path, metavar="FILE", help="load this state dict: .safetensors, .pt or .pth")
@@ -164,6 +178,23 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _delimiter(text: str) -> str:
+    character = {"tab": "\t", "\\t": "\t", "none": NO_DELIMITER}.get(text.lower(), text)
+    if len(character) != 1 or character in '"\r\n ':
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not tab, none or one character, other than a quote or a space"
+        )
+    return character
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding such as cp1251 or shift_jis") from None
+    return codecs.lookup(text).name
 
 
 def _shape(text: str) -> tuple[int, ...]:

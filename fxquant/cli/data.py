@@ -50,7 +50,14 @@ def draw(path: Path, count: int, model: nn.Module, source: FloatModel | None, op
     elif path.suffix.lower() in tensors.SUFFIXES:
         samples = _tensors(path, count, model)
     else:
-        texts, encode = read_texts(path, options.column), _text_encoder(source, options)
+        texts = read_texts(
+            path,
+            options.column,
+            encoding=options.encoding,
+            delimiter=options.delimiter,
+            quotes=options.quotes,
+        )
+        encode = _text_encoder(source, options)
         samples = Samples(_shuffled(texts)[:count], lambda items: [encode(list(items))])
     if not samples:
         what = (

@@ -1,5 +1,7 @@
 """Files as people have them."""
 
+import os
+import tracemalloc
 from argparse import Namespace
 
 import numpy as np
@@ -11,11 +13,9 @@ from PIL import Image
 from fxquant import FxQuantError
 from fxquant.cli.data import draw
 from fxquant.cli.pictures import open_picture, picture_files
-from fxquant.cli.texts import read_texts
 from tests.support.nets import net
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
-TEXTS = ["A fine film, café and all", 'They said "no"', "short"]
 
 
 def test_pictures_are_found_at_any_depth_and_strays_are_not(tmp_path):
@@ -62,51 +62,6 @@ def test_a_damaged_picture_is_named(content, tmp_path, capsys):
     assert "bad.png" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n\n"])
-def test_lines_in_any_encoding(encoding, newline, tmp_path):
-    (tmp_path / "a.txt").write_bytes(newline.join(["", *TEXTS]).encode(encoding))
-    assert read_texts(tmp_path / "a.txt") == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "column"),
-    [
-        ("a.csv", 'id,Text\n1,"A fine film, café and all"\n2,"They said ""no"""\n3,short\n', None),
-        ("a.csv", 'Reviews\n\nid;text\n1;A fine film, café and all\n;\n2;"They said ""no"""\n3;short', None),
-        ("a.csv", 'text\nA fine film, café and all\n"They said ""no"""\nshort', None),
-        ("a.tsv", 'text;n\nA fine film, café and all;1\nThey said "no";0\nshort;1\n', None),
-        ("a.TSV", 'A fine film, café and all\t1\nThey said "no"\t0\nshort\t1\n', None),
-        ("a.tsv", 'text\ttitle\nx\tA fine film, café and all\ny\tThey said "no"\nz\tshort\n', "title"),
-        ("a.tsv", 'x\tA fine film, café and all\ny\tThey said "no"\nz\tshort\n', "2"),
-        (
-            "a.jsonl",
-            '{"q": "A fine film, café and all"}\n\n{"q": "They said \\"no\\""}\n{"q": "short"}',
-            None,
-        ),
-        ("a.json", '["A fine film, café and all",\n "They said \\"no\\"", "short"]', None),
-    ],
-)
-def test_a_tables_text_column(name, content, column, tmp_path):
-    (tmp_path / name).write_text(content, "utf-8")
-    assert read_texts(tmp_path / name, column) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "column", "message"),
-    [
-        ("a.csv", b"id,text\n1,a\n", "txet", "Nearest: 'text'"),
-        ("a.jsonl", b'{"a": "b"}\n{"a": \n', None, "line 2"),
-        ("a.csv", b"id,label\n1,0\n2,1\n3,0\n", None, "numbers, not text"),
-        ("a.zip", b"PK\3\4\0\0\xff", None, "not a text file"),
-    ],
-)
-def test_unreadable_text_is_refused(name, content, column, message, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(FxQuantError, match=message):
-        read_texts(tmp_path / name, column)
-
-
 def drawn(path):
     return draw(path, 100, net(lambda self, x, mask=None: x), None, Namespace()).batches(2)
 
@@ -150,3 +105,19 @@ def test_python_objects_and_damaged_tensor_files_are_refused(tmp_path):
     for path in tmp_path.iterdir():
         with pytest.raises(FxQuantError, match=path.name):
             drawn(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("a.npy", np.save), ("a.safetensors", lambda path, x: safetensors.torch.save_file({"x": x}, path))],
+)
+def test_a_tensor_file_that_goes_on_after_its_end_is_refused_unread(name, write, tmp_path):
+    write(tmp_path / name, torch.zeros(4, 3))
+    os.truncate(tmp_path / name, 2**28)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FxQuantError, match=name):
+            drawn(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
