@@ -70,7 +70,7 @@ def quantize(options: Namespace) -> Outcome:
     if not options.no_check:
         _check(outcome, source, quantized, checking, options, shown=5)
     outcome.paragraphs.append(
-        f"{share:.1%} of conv and linear multiply-adds are int8, calibrated on {len(calibration)} samples."
+        f"{share:.1%} of the multiply-adds with weights are int8, calibrated on {len(calibration)} samples."
     )
     return outcome.written()
 
