@@ -53,7 +53,8 @@ def test_tiny_and_huge_ranges(mode, size, backend):
 
 
 @pytest.mark.parametrize("mode", ["static", "dynamic"])
-def test_a_sum_too_long_for_int32_is_right(mode, backend):
+def test_a_sum_too_long_for_int32_is_right(mode, backend, no_fallback):  # noqa: F811
+    no_fallback()  # No kernel takes it.
     model = nn.Linear(140_000, 3, bias=False)
     model.weight.data.fill_(1)
     x = torch.ones(2, 140_000)
