@@ -1,5 +1,6 @@
 """Weight rounding in which later columns make up for the errors of earlier ones (GPTQ)."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -17,17 +18,26 @@ _LEAST_DAMPING = 0.01
 @torch.no_grad()
 def compensate_rounding(refinement: Refinement) -> None:
     """Round each weight so that the errors cancel in the layer's output, given how its inputs vary together."""
-    for layer in refinement.layers("compensated rounding"):
-        choice, input_grid, record = refinement.choice(layer), refinement.grid(layer), layer.record
-        rows = over_gain(layer.call, choice.input_gain)
-        grid = weight_grid(layer.call, layer.scheme, rows, input_grid.scale if input_grid else None)
+    for first in refinement.layers("compensated rounding"):
+        if (calls := refinement.calls_like(first))[0] is not first:
+            continue
+        gain, input_grid = refinement.choice(first).input_gain, refinement.grid(first)
+        rows = over_gain(first.call, gain)
+        grid = weight_grid(first.call, first.scheme, rows, input_grid.scale if input_grid else None)
         # A corrected bias takes out the mean's part of the error, but only for data with the same mean.
-        mean_share = 0.05 if correctable_rows(layer.call).all() else 1.0
-        covariance = _damped_covariance(record, choice.input_gain, mean_share)
-        if (values := _compensated(rows, grid, record, covariance)) is not None:
-            mean = record.mean * (1 - 1 / record.count)
-            candidate = replace(choice, rounded=(values, grid), input_mean=mean)
-            refinement.try_choice("compensated rounding", layer, candidate)
+        mean_share = 0.05 if correctable_rows(first.call).all() else 1.0
+        covariances = (_damped_covariance(layer.record, gain, mean_share) for layer in calls)
+        covariance = functools.reduce(torch.Tensor.add_, covariances)
+        if (values := _compensated(rows, grid, first.record, covariance)) is not None:
+            choices = [
+                replace(refinement.choice(layer), rounded=(values, grid), input_mean=_mean(layer.record))
+                for layer in calls
+            ]
+            refinement.try_choices("compensated rounding", calls, choices)
+
+
+def _mean(record: InputRecord) -> torch.Tensor:
+    return record.mean * (1 - 1 / record.count)
 
 
 def _damped_covariance(record: InputRecord, gain: torch.Tensor | None, mean_share: float) -> torch.Tensor:

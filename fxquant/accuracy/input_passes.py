@@ -27,25 +27,24 @@ def equalise_channels(refinement: Refinement) -> None:
     The factors are applied where the value is rounded, so any activation may lie between the layers.
     Giving each channel the same observed range is tried too, which suits depthwise layers.
     """
-    for shared in refinement.inputs("equalisation"):
-        width = _width(shared)
+    for inputs in refinement.inputs_by_gain("equalisation"):
+        shared, width = inputs[-1], _width(inputs)
         gains = [1 / width, width**-0.5]
         if (produced := _row_ranges(shared.call["input"])) is not None and produced.shape == width.shape:
             read = torch.stack([_column_ranges(layer.call, len(width)) for layer in shared.layers]).amax(0)
             gains.append(
                 torch.where(read * produced > 0, read / produced, (read / produced).nanmedian()).sqrt()
             )
-        trials = [Trial(layer) for layer in shared.layers]
-        _try_gains(refinement, "equalisation", shared, trials, bounded(torch.stack(gains)))
+        _try_gains(refinement, "equalisation", inputs, _trials(inputs), bounded(torch.stack(gains)))
 
 
 @torch.no_grad()
 def smooth_activations(refinement: Refinement) -> None:
     """SmoothQuant: move part of the imbalance between an input's channels into the weights."""
-    for shared in refinement.inputs("smoothing"):
-        width, trials = _width(shared), [Trial(layer) for layer in shared.layers]
-        power = torch.stack([trial.column_power(len(width)) for trial in trials]).sum(0)
-        _try_gains(refinement, "smoothing", shared, trials, smoothing_gains(width, power, _STRENGTHS))
+    for inputs in refinement.inputs_by_gain("smoothing"):
+        width, trials = _width(inputs), _trials(inputs)
+        power = torch.stack([trial.column_power(len(width)) for each in trials for trial in each]).sum(0)
+        _try_gains(refinement, "smoothing", inputs, trials, smoothing_gains(width, power, _STRENGTHS))
 
 
 @torch.no_grad()
@@ -55,24 +54,35 @@ def search_ranges(refinement: Refinement) -> None:
         gain, grid = refinement.setting(shared)
         if grid is not None and shared.layers[0].record.held_out.shape[1] >= _FEWEST_PATCHES:
             scales = (grid.scale * torch.tensor(_RANGE_SHARES, device="cpu")).tolist()
-            settings = [(gain, replace(grid, scale=scale)) for scale in scales]
-            trials = [Trial(layer) for layer in shared.layers]
-            refinement.try_settings("range search", shared, trials, settings, _LEAST_IMPROVEMENT)
+            settings = [[(gain, replace(grid, scale=scale))] for scale in scales]
+            refinement.try_settings("range search", [shared], _trials([shared]), settings, _LEAST_IMPROVEMENT)
 
 
-def _width(shared: SharedInput) -> torch.Tensor:
-    return shared.channels.typical_width if shared.point is None else shared.channels.width
+def _trials(inputs: list[SharedInput]) -> list[list[Trial]]:
+    return [[Trial(layer) for layer in shared.layers] for shared in inputs]
+
+
+def _width(inputs: list[SharedInput]) -> torch.Tensor:
+    widths = [each.channels.typical_width if each.point is None else each.channels.width for each in inputs]
+    return torch.stack(widths).amax(0)
 
 
 def _try_gains(
-    refinement: Refinement, step: str, shared: SharedInput, trials: list[Trial], gains: torch.Tensor
+    refinement: Refinement,
+    step: str,
+    inputs: list[SharedInput],
+    trials: list[list[Trial]],
+    gains: torch.Tensor,
 ) -> None:
     finite = [gain.float() for gain in gains if gain.isfinite().all()]
-    settings = [(gain, None if shared.point is None else shared.channels.grid(gain)) for gain in finite]
+    settings = [
+        [(gain, None if each.point is None else each.channels.grid(gain)) for each in inputs]
+        for gain in finite
+    ]
     # After a view or a join, a gain keeps the value in float for longer, so it has to be worth more.
-    is_costly = shared.point is not None and is_only_moved(shared.call["input"])
+    is_costly = any(each.point is not None and is_only_moved(each.call["input"]) for each in inputs)
     if settings:
-        refinement.try_settings(step, shared, trials, settings, 0.4 if is_costly else _LEAST_IMPROVEMENT)
+        refinement.try_settings(step, inputs, trials, settings, 0.4 if is_costly else _LEAST_IMPROVEMENT)
 
 
 def _row_ranges(value: Node) -> torch.Tensor | None:

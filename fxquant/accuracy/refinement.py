@@ -21,6 +21,7 @@ from fxquant.observers.site import ObserverSite
 from fxquant.passes.decide import decide_layers, layer_call
 from fxquant.passes.decisions import LayerChoice, Rounding
 from fxquant.passes.noise import Channels, channels_of
+from fxquant.passes.repeated_layers import linked_inputs, repeated_layers, share_means
 from fxquant.passes.to_reference import without_observers
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
@@ -104,6 +105,7 @@ class Refinement:
         self.changes: list[tuple[str, str, float]] = []
         self._recorder, self._progress = recorder, progress
         self._decisions = decide_layers(recorder.plan, recorder.nodes, recorder.observers)
+        self._repeated = repeated_layers({layer.name: layer.call for layer in self._measured_layers()})
         self._weight_share = 1.0
         self.model = copy.copy(recorder.prepared)
         self.model.meta["decided"] = self._decisions
@@ -115,8 +117,30 @@ class Refinement:
         """The quantized layers that calibration reached."""
         return self._shown(self._measured_layers(), step)
 
+    def calls_like(self, layer: Layer) -> list[Layer]:
+        """The calls, `layer` among them, that have its weight, gain and config."""
+        names = next((names for names in self._repeated if layer.name in names), [layer.name])
+        gain = self.choice(layer).input_gain
+        calls = (self._recorder.layers[name] for name in names)
+        return [
+            c for c in calls if self.choice(c).input_gain is gain and c.scheme.weight == layer.scheme.weight
+        ]
+
     def inputs(self, step: str) -> Iterable[SharedInput]:
         """The rounded inputs, but for those of layers whose QConfig is the user's own."""
+        return self._shown(self._inputs(), step)
+
+    def inputs_by_gain(self, step: str) -> Iterable[list[SharedInput]]:
+        """`inputs`, in groups that have to keep one gain, as their layers have a weight in common."""
+        inputs = {shared.layers[0].name: shared for shared in self._inputs()}
+        readers = {name: [layer.name for layer in shared.layers] for name, shared in inputs.items()}
+        first = {name: names[0] for names in linked_inputs(readers, self._repeated) for name in names}
+        groups: dict[tuple[str, int], list[SharedInput]] = {}
+        for name, shared in inputs.items():
+            groups.setdefault((first.get(name, name), id(self.setting(shared)[0])), []).append(shared)
+        return self._shown(list(groups.values()), step)
+
+    def _inputs(self) -> list[SharedInput]:
         sharing: dict[tuple[ObserverSite, str], list[Layer]] = {}
         for name, site in self._recorder.sites.items():
             sharing.setdefault((site, self._decisions.layers[name].mode), []).append(
@@ -132,7 +156,7 @@ class Refinement:
                     inputs.append(
                         SharedInput(layers, site, channels, site.name if mode == "static" else None)
                     )
-        return self._shown(inputs, step)
+        return inputs
 
     def setting(self, shared: SharedInput) -> Setting:
         return self.choice(shared.layers[0]).input_gain, self.grid(shared.layers[0])
@@ -149,24 +173,23 @@ class Refinement:
     def try_settings(
         self,
         step: str,
-        shared: SharedInput,
-        trials: list[Trial],
-        settings: Sequence[Setting],
+        inputs: Sequence[SharedInput],
+        trials: Sequence[list[Trial]],
+        candidates: Sequence[Sequence[Setting]],
         least_improvement: float,
     ) -> None:
-        """Adopt the best of `settings`, if it beats the present one."""
-        present = self.setting(shared)
+        """Adopt the best candidate, if it beats the present one. Each has a setting for each of `inputs`."""
 
         def choice_with(layer: Layer, gain: torch.Tensor | None) -> LayerChoice:
             choice = self.choice(layer)
             mean = layer.record.mean if choice.input_mean is None else choice.input_mean
             return (
                 choice
-                if gain is present[0]
+                if gain is choice.input_gain
                 else replace(choice, input_gain=gain, input_mean=mean, rounded=None)
             )
 
-        def error_of(setting: Setting) -> float:
+        def error_of(shared: SharedInput, trials: list[Trial], setting: Setting) -> float:
             gain, grid = setting
             total = sum(
                 trial.error(choice_with(trial.layer, gain), grid, self._weight_share) for trial in trials
@@ -175,27 +198,38 @@ class Refinement:
                 total += sum(trial.clipping_risk(shared.site.channels, gain, grid) for trial in trials)
             return total
 
-        before = error_of(present)
-        after, index = min((error_of(setting), index) for index, setting in enumerate(settings))
+        before = sum(map(error_of, inputs, trials, map(self.setting, inputs)))
+        after, index = min((sum(map(error_of, inputs, trials, each)), i) for i, each in enumerate(candidates))
         if after < (1 - least_improvement) * before:
-            gain, grid = settings[index]
-            for layer in shared.layers:
-                self._adopt(step, layer, choice_with(layer, gain), before, after)
-            if shared.point is not None:
-                roundings = self._decisions.roundings
-                roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
+            for shared, (gain, grid) in zip(inputs, candidates[index], strict=True):
+                for layer in shared.layers:
+                    self._adopt(step, layer, choice_with(layer, gain), before, after)
+                if shared.point is not None:
+                    roundings = self._decisions.roundings
+                    roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
+            self._share_means([layer for shared in inputs for layer in shared.layers])
 
     def grid(self, layer: Layer) -> ActivationQParams | None:
         """That of a static layer's input."""
         rounding = self._rounding(layer)
         return None if rounding is None else rounding.qparams
 
-    def try_choice(self, step: str, layer: Layer, choice: LayerChoice) -> None:
-        """Adopt `choice` if it beats the present one. It must have the same gain."""
-        trial = Trial(layer)
-        before, after = (trial.error(each, self.grid(layer)) for each in (self.choice(layer), choice))
+    def try_choices(self, step: str, layers: Sequence[Layer], choices: Sequence[LayerChoice]) -> None:
+        """Adopt all of `choices` if together they beat the present ones. They must have the same gains."""
+        before = after = 0.0
+        for layer, choice in zip(layers, choices, strict=True):
+            trial, grid = Trial(layer), self.grid(layer)
+            before, after = before + trial.error(self.choice(layer), grid), after + trial.error(choice, grid)
         if after < (1 - _LEAST_IMPROVEMENT) * before:
-            self._adopt(step, layer, choice, before, after)
+            for layer, choice in zip(layers, choices, strict=True):
+                self._adopt(step, layer, choice, before, after)
+            self._share_means(layers)
+
+    def _share_means(self, changed: Sequence[Layer]) -> None:
+        columns = {layer.name: layer.record.columns for layer in changed}
+        for names in self._repeated:
+            if names := [name for name in names if name in columns]:
+                share_means(self._decisions.layers, names, columns[names[0]])
 
     def _adopt(self, step: str, layer: Layer, choice: LayerChoice, before: float, after: float) -> None:
         self._decisions.layers[layer.name] = replace(choice, refined_by=(*choice.refined_by, step))

@@ -1,9 +1,9 @@
 """Revises a plan from the statistics: how each layer runs, and which values are rounded to which grid."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
@@ -14,17 +14,18 @@ from fxquant.graph.registry import Call, recognise
 from fxquant.observers.presets import LEAST_SCALE
 from fxquant.observers.site import ObserverSite
 from fxquant.passes.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, Rounding
-from fxquant.passes.gains import Forecast, best_gain
+from fxquant.passes.gains import Forecast, best_gain, forecast_for, predicted_errors
 from fxquant.passes.noise import Channels, Reader, channels_of, positions_in
 from fxquant.passes.operands import is_only_moved, peak_of
 from fxquant.passes.plan import Plan
 from fxquant.passes.points import Point
+from fxquant.passes.repeated_layers import Gain, common_gains, linked_inputs, repeated_layers, share_means
 from fxquant.passes.taps import tap_coverage
 
 LEAST_BENEFIT = 2.0
 """A gain must divide a layer's predicted error by this much."""
 LEAST_COSTLY_BENEFIT = 4.0
-"""The same where it has a price: a value that is stored in float for longer, or a second copy of a weight."""
+"""The same where it has a price: a value that is stored in float for longer."""
 SAFE_INPUT_ERROR = 10**-3.78
 """A linear is static if rounding its input errs by less than this share of its output's power."""
 LEAST_DYNAMIC_BENEFIT = 2.5
@@ -56,12 +57,21 @@ def decide_layers(
             layers[name] = LayerChoice("float", "its weights are too small for a grid")
         else:
             layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
+    readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
+    repeated = repeated_layers(
+        {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}
+    )
+    for linked in linked_inputs(readers, repeated) if repeated else ():
+        decider.choose_common_gains({name: readers[name] for name in linked})
     for point in plan.points:
-        names = [name for name in point.layers if layers[name].mode != "float"]
+        names = readers[point.name]
         if names and sites[point.name].has_range:
             decider.choose_with_range(point, names)
         else:
             decider.choose_without_range(point, names)
+    for names in repeated:
+        call = decider.calls[names[0]]
+        share_means(layers, names, call.op.rows(call.module).shape[1])
     return decider.decisions
 
 
@@ -71,6 +81,21 @@ def layer_call(node: Node) -> Call:
     return call
 
 
+@dataclass(frozen=True)
+class _Input:
+    """What the statistics say about one observed value and the layers that read it."""
+
+    grid: ActivationQParams
+    may_clip: bool
+    channels: Channels | None
+    readers: list[Reader]
+    """Empty unless gains and modes are ours to choose."""
+
+    def errors(self, dynamic: bool, gains: torch.Tensor) -> torch.Tensor:
+        assert self.channels is not None
+        return torch.add(*predicted_errors(self.channels, self.readers, dynamic, gains))
+
+
 class _Decider:
     def __init__(self, plan: Plan, nodes: Mapping[str, Node], sites: Mapping[str, ObserverSite]) -> None:
         self.nodes, self.sites, self.decisions = nodes, sites, Decisions()
@@ -78,13 +103,32 @@ class _Decider:
         self.calls = {name: layer_call(nodes[name]) for name in plan.groups}
         self.is_calibrated = any(site.has_data for site in sites.values())
         self.most_rows_seen = max(map(_rows_seen, sites.values()), default=0)
-        self.weight_uses = Counter(call.module.weight.data_ptr() for call in self.calls.values())
+        self.points = {point.name: point for point in plan.points}
+        self.gains: dict[str, Gain] = {}
+        """By point, those that are settled for several points together."""
+
+    def choose_common_gains(self, readers: Mapping[str, list[str]]) -> None:
+        """For points whose layers, given in `readers`, have weights in common."""
+        own, errors = {}, {}
+        for name, names in readers.items():
+            if self.sites[name].has_range and (known := self._input(self.points[name], names)).readers:
+                choice = self._choose(self.points[name], names, known)[names[0]]
+                assert known.channels is not None
+                gain = choice.input_gain
+                own[name] = torch.ones_like(known.channels.mean) if gain is None else gain.double()
+                errors[name] = functools.partial(known.errors, choice.mode == "dynamic")
+        self.gains.update(common_gains(own, errors, SAFE_INPUT_ERROR))
+        # An input that tells nothing, such as a first state of zeros, goes along with the others.
+        usual = next((self.gains[name] for name in own), None)
+        for name, names in readers.items():
+            if name not in own and all(self.schemes[layer].tunable for layer in names):
+                self.gains[name] = usual
 
     def choose_without_range(self, point: Point, names: list[str]) -> None:
         decisions, reason = self.decisions, "calibration never reached it"
         for name in names:
             if self.schemes[name].mode == "auto" and self.calls[name].op.can_be_dynamic_by_default:
-                decisions.layers[name] = LayerChoice("dynamic", reason)
+                decisions.layers[name] = LayerChoice("dynamic", reason, self.gains.get(point.name))
                 decisions.unreached_dynamic.append(name_of(self.nodes[name]))
             elif self.is_calibrated:
                 decisions.layers[name] = LayerChoice("float", reason)
@@ -94,48 +138,61 @@ class _Decider:
         self._add_rounding(point, names, None, None)
 
     def choose_with_range(self, point: Point, names: list[str]) -> None:
-        site = self.sites[point.name]
-        grid, gain = site.qparams(), None
+        site, known = self.sites[point.name], self._input(point, names)
+        grid, gain = known.grid, None
         choices = dict.fromkeys(names, LayerChoice("static"))
-        first, shape = self.calls[names[0]], shape_of(self.nodes[point.value])
-        headroom = self._headroom(site, positions_in(shape, first.op.channel_axis(first.module)))
-        self.decisions.headroom[point.name] = headroom
-        # What sticks out of a linear's input is often what the model relies on most, so none of it is clipped.
-        may_clip = not first.op.can_be_dynamic_by_default and headroom == 1
-        channels = channels_of(site, shape, grid if may_clip else None, headroom)
-        if channels is not None and all(self.schemes[name].tunable for name in names):
-            channels = channels.read_by([self.calls[name] for name in names], headroom)
-            readers = [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in names]
-            benefit = LEAST_COSTLY_BENEFIT if self._gain_is_costly(point, names) else LEAST_BENEFIT
-            static = best_gain(channels, readers, False, benefit)
-            if (gain := static.gain) is not None or not may_clip:
+        if (channels := known.channels) is not None and known.readers:
+            choices = self._choose(point, names, known)
+            gain = next((choice.input_gain for choice in choices.values() if choice.mode == "static"), None)
+            if gain is not None or not known.may_clip:
                 grid = channels.grid(torch.ones_like(channels.mean) if gain is None else gain)
-            choices = dict.fromkeys(names, LayerChoice("static", input_gain=gain))
-            if automatic := [name for name in names if self.schemes[name].mode == "auto"]:
-                choice = self._choose_mode(self.calls[automatic[0]], site, channels, readers, static, benefit)
-                choices.update(dict.fromkeys(automatic, choice))
         elif site.has_data and (peak := peak_of(site)) < _LEAST_PEAK:
             reason = f"its input is too small for a static range: it reached {peak:.0e}"
             for name in names:
                 if self.schemes[name].mode == "auto":
-                    choices[name] = LayerChoice("dynamic", reason)
+                    choices[name] = LayerChoice("dynamic", reason, self.gains.get(point.name))
                 elif self.schemes[name].tunable and peak > 0:
                     choices[name] = LayerChoice("float", reason)
+                elif self.schemes[name].tunable:
+                    choices[name] = LayerChoice("static", input_gain=(gain := self.gains.get(point.name)))
         for name, choice in choices.items():
             is_corrected = channels is not None and self.schemes[name].tunable
             mean = _column_means(self.calls[name], site, choice.mode == "dynamic") if is_corrected else None
             self.decisions.layers[name] = replace(choice, input_mean=mean)
         self._add_rounding(point, names, grid, gain)
 
-    def _choose_mode(
-        self,
-        call: Call,
-        site: ObserverSite,
-        channels: Channels,
-        readers: list[Reader],
-        static: Forecast,
-        benefit: float,
-    ) -> LayerChoice:
+    def _input(self, point: Point, names: list[str]) -> _Input:
+        site = self.sites[point.name]
+        grid, first, shape = site.qparams(), self.calls[names[0]], shape_of(self.nodes[point.value])
+        headroom = self._headroom(site, positions_in(shape, first.op.channel_axis(first.module)))
+        self.decisions.headroom[point.name] = headroom
+        # What sticks out of a linear's input is often what the model relies on most, so none of it is clipped.
+        may_clip = not first.op.can_be_dynamic_by_default and headroom == 1
+        channels = channels_of(site, shape, grid if may_clip else None, headroom)
+        if channels is None or not all(self.schemes[name].tunable for name in names):
+            return _Input(grid, may_clip, channels, [])
+        channels = channels.read_by([self.calls[name] for name in names], headroom)
+        readers = [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in names]
+        return _Input(grid, may_clip, channels, readers)
+
+    def _choose(self, point: Point, names: list[str], known: _Input) -> dict[str, LayerChoice]:
+        static = self._forecast(point, known, dynamic=False)
+        choices = dict.fromkeys(names, LayerChoice("static", input_gain=static.gain))
+        if automatic := [name for name in names if self.schemes[name].mode == "auto"]:
+            choice = self._choose_mode(self.calls[automatic[0]], point, known, static)
+            choices.update(dict.fromkeys(automatic, choice))
+        return choices
+
+    def _forecast(self, point: Point, known: _Input, dynamic: bool) -> Forecast:
+        assert known.channels is not None
+        if point.name in self.gains:
+            return forecast_for(known.channels, known.readers, dynamic, self.gains[point.name])
+        benefit = LEAST_COSTLY_BENEFIT if is_only_moved(self.nodes[point.value]) else LEAST_BENEFIT
+        return best_gain(known.channels, known.readers, dynamic, benefit)
+
+    def _choose_mode(self, call: Call, point: Point, known: _Input, static: Forecast) -> LayerChoice:
+        site, channels = self.sites[point.name], known.channels
+        assert channels is not None
         is_linear = call.op.can_be_dynamic_by_default
         gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
         step = float(channels.static_step(gain) / gain.median())
@@ -143,7 +200,7 @@ class _Decider:
         if is_ruined and not is_linear:
             return LayerChoice("dynamic", _OUTLIERS, static.gain)
         if is_linear and (is_ruined or static.input_error > SAFE_INPUT_ERROR):
-            dynamic = best_gain(channels, readers, True, benefit)
+            dynamic = self._forecast(point, known, dynamic=True)
             if is_ruined or dynamic.input_error * LEAST_DYNAMIC_BENEFIT < static.input_error:
                 return LayerChoice("dynamic", _OUTLIERS, dynamic.gain)
         evened = "" if static.gain is None else " once its channels are evened out"
@@ -156,10 +213,6 @@ class _Decider:
         """
         seen = _rows_seen(site)
         return min(1 + 8 / seen, 2) if positions == 1 and 0 < seen < self.most_rows_seen else 1
-
-    def _gain_is_costly(self, point: Point, names: list[str]) -> bool:
-        is_tied = any(self.weight_uses[self.calls[name].module.weight.data_ptr()] > 1 for name in names)
-        return is_tied or is_only_moved(self.nodes[point.value])
 
     def _add_rounding(
         self, point: Point, names: list[str], grid: ActivationQParams | None, gain: torch.Tensor | None

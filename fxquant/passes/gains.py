@@ -47,11 +47,25 @@ def best_gain(channels: Channels, readers: Sequence[Reader], dynamic: bool, leas
     column_power = torch.stack([reader.column_power for reader in readers]).sum(0)
     smoothing = smoothing_gains(width, column_power, _STRENGTHS)
     gains = torch.cat((torch.ones_like(width)[None], bounded(width[None] ** -0.5), smoothing))
-    steps = channels.dynamic_step(gains) if dynamic else channels.static_step(gains)
-    of_input = torch.stack([reader.input_error(gains, steps) for reader in readers]).mean(0)
-    of_weight = torch.stack([reader.weight_error(gains) for reader in readers]).mean(0)
+    of_input, of_weight = predicted_errors(channels, readers, dynamic, gains)
     errors = of_input + of_weight
     best = int(errors.argmin())
     if not errors[best] * least_benefit < errors[0]:
         best = 0
     return Forecast(gains[best].float() if best else None, float(of_input[best]), float(of_weight[best]))
+
+
+def forecast_for(
+    channels: Channels, readers: Sequence[Reader], dynamic: bool, gain: torch.Tensor | None
+) -> Forecast:
+    factors = torch.ones_like(channels.mean) if gain is None else gain.double()
+    return Forecast(gain, *map(float, predicted_errors(channels, readers, dynamic, factors[None])))
+
+
+def predicted_errors(
+    channels: Channels, readers: Sequence[Reader], dynamic: bool, gains: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row of `gains`, the errors from rounding the input and from rounding the weights."""
+    steps = channels.dynamic_step(gains) if dynamic else channels.static_step(gains)
+    of_input = torch.stack([reader.input_error(gains, steps) for reader in readers]).mean(0)
+    return of_input, torch.stack([reader.weight_error(gains) for reader in readers]).mean(0)
