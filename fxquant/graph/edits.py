@@ -31,6 +31,10 @@ def attribute(root: nn.Module, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), root)
 
 
+def attribute_or(root: Any, path: str, default: Any) -> Any:
+    return functools.reduce(lambda part, name: getattr(part, name, default), path.split("."), root)
+
+
 def target_of(node: Node) -> Any:
     """The module or attribute that a `call_module` or `get_attr` node names."""
     return attribute(owner(node), str(node.target))

@@ -11,6 +11,8 @@ from torch.fx import Graph, GraphModule
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
 from fxquant.graph.frozen import FrozenGraph
+from fxquant.graph.ownership import own_weakly
+from fxquant.graph.sharing import drop_repeats
 from fxquant.graph.state import check_keys, check_parts
 
 
@@ -20,6 +22,7 @@ class Model(GraphModule):
     torch's own way is to trace the generated code again, which loses `node.meta` and traces into our modules.
     `meta["stage"]` is "float", "prepared", "reference" or "lowered".
     `meta["preserved"]` names attributes that the user asked to keep though the graph does not use them.
+    `meta["methods"]` holds the `Methods` among those.
     `meta["training_graph"]` is a `FrozenGraph` that runs in place of `graph` in train mode.
     """
 
@@ -39,6 +42,9 @@ class Model(GraphModule):
 
     def recompile(self) -> Any:
         code = super().recompile()
+        own_weakly(self)
+        if methods := getattr(self, "meta", {}).get("methods"):
+            methods.bind(self)
         if frozen := getattr(self, "meta", {}).get("training_graph"):
             evaluating, training = type(self).forward, type(_restore(frozen, {})).forward
 
@@ -73,7 +79,11 @@ class Model(GraphModule):
         """A model in eval mode around `graph`, with the `new` attributes and copies of the others it uses."""
         used = named_paths(graph)
         kept = copy.deepcopy({path: attribute(self, path) for path in used if path not in new})
-        return self._around(graph, kept | {path: new[path] for path in used if path in new}, stage).eval()
+        model = self._around(graph, kept | {path: new[path] for path in used if path in new}, stage).eval()
+        if "methods" in self.meta:
+            model.meta["methods"] = copy.deepcopy(self.meta["methods"])
+            model.meta["methods"].bind(model)
+        return model
 
     def _around(self, graph: Graph, attributes: Mapping[str, Any], stage: str) -> "Model":
         model = Model.build(graph, attributes, {**self.meta, "stage": stage}, self.training)
@@ -81,6 +91,16 @@ class Model(GraphModule):
             if not hasattr(model, name):
                 setattr(model, name, getattr(self, name))
         return model
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self.meta.get("stage") == "lowered":
+            tensors = (
+                *self.named_parameters(remove_duplicate=False),
+                *self.named_buffers(remove_duplicate=False),
+            )
+            drop_repeats(state, args[1] if len(args) > 1 else kwargs.get("prefix", ""), tensors)
+        return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -1,18 +1,24 @@
 """Refuses a state_dict before any of it is loaded. torch loads what fits first, and complains afterwards.
 
-A part whose keys depend on the state has a method `check_state(state, prefix)`, which raises if it cannot load it.
+A part whose keys depend on the state has a method `check_state(state, prefix, pool)`, which raises if it
+cannot load it, and `layer_names()`.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxquant.core.errors import ConfigError
+from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.graph.sharing import ALIASES, ConstantPool, restore_repeats
 
 FIXED = "fixed_numbers"
 """Holds the numbers that the graph's code took from the float model's tensors, as with `.item()`."""
+
+_PACKED = ("_packed_params", "_all_weight_values")
+"""Parts of the keys under which torch.ao's converted linears, tables and recurrent layers keep their weights."""
 
 
 class StateError(ConfigError, RuntimeError):
@@ -21,17 +27,25 @@ class StateError(ConfigError, RuntimeError):
 
 def check_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
     """What `strict=True` asks for."""
+    state = dict(state)
+    _refuse_torch_ao(state, "")
+    _restore_repeats(state, "")
     parts, tensors = _outline(model, "")
     _refuse("it lacks", _missing(parts, tensors, state))
     extra = (key for key in state if key not in tensors and not str(key).startswith(tuple(parts)))
     _refuse("the model has no", extra)
 
 
-def check_parts(model: nn.Module, state: Mapping[str, Any], prefix: str, whole: bool) -> None:
-    """With `whole`, a state for one self-checking part must come with a fitting state for everything else."""
-    for path, module in model.named_modules(prefix=prefix.removesuffix(".")):
-        if hasattr(type(module), "check_state"):
-            module.check_state(state, f"{path}.")
+def check_parts(model: nn.Module, state: dict[str, Any], prefix: str, whole: bool) -> None:
+    """Check `state`, torch's own copy of the caller's, and leave it ready for each part to load.
+
+    With `whole`, a state for one self-checking part must come with a fitting state for everything else.
+    """
+    _refuse_torch_ao(state, prefix)
+    _restore_repeats(state, prefix)
+    pool = ConstantPool()
+    for path, part in _parts(model, prefix).items():
+        part.check_state(state, path, pool)
     fixed = getattr(model, FIXED, nn.Module()).state_dict(prefix=f"{prefix}{FIXED}.")
     if any(key in state and not own.equal(state[key].to(own)) for key, own in fixed.items()):
         raise StateError(
@@ -45,14 +59,57 @@ def check_parts(model: nn.Module, state: Mapping[str, Any], prefix: str, whole: 
         _refuse("it lacks", _missing(parts, tensors, state))
     shapes = {key: getattr(state[key], "shape", None) for key in tensors if key in state}
     _refuse("it has another shape for", (key for key, shape in shapes.items() if shape != tensors[key].shape))
+    _warn_of_float_weights(model, state, prefix)
+
+
+def _parts(model: nn.Module, prefix: str = "") -> dict[str, Any]:
+    """By the prefix of their keys."""
+    modules = model.named_modules(prefix=prefix.removesuffix("."))
+    return {f"{path}.": module for path, module in modules if hasattr(type(module), "check_state")}
+
+
+def _refuse_torch_ao(state: Mapping[str, Any], prefix: str) -> None:
+    """Under `strict=False` torch would skip these keys, and leave the model with the weights that it had."""
+    for key, value in state.items():
+        is_packed = any(part in str(key) for part in _PACKED)
+        is_quantized = isinstance(value, torch.Tensor) and value.is_quantized
+        if str(key).startswith(prefix) and (is_packed or is_quantized):
+            raise StateError(
+                f"The state_dict cannot be loaded: {key} is a weight that torch.ao has converted, in a form that "
+                "fxquant does not read. Nothing was changed. Load the float model's weights, and quantize it again."
+            )
+
+
+def _restore_repeats(state: dict[str, Any], prefix: str) -> None:
+    try:
+        restore_repeats(state, prefix)
+    except (RecursionError, ValueError) as error:
+        raise StateError(
+            f"The state_dict cannot be loaded: its {ALIASES} is damaged ({error}). Nothing was changed. "
+            "Save it again."
+        ) from error
+
+
+def _warn_of_float_weights(model: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+    layers = (name for part in _parts(model).values() for name in part.layer_names())
+    keys = dict.fromkeys(f"{prefix}{name.partition('#')[0]}.weight" for name in layers)
+    if found := [key for key in keys if key in state]:
+        own = model.state_dict(prefix=prefix)
+        if skipped := [key for key in found if key not in own]:
+            message = (
+                f"The state_dict's float weights for int8 layers, such as {skipped[0]}, are not loaded. Load them "
+                "into the float model, and quantize it again."
+            )
+            warnings.warn(message, FxQuantWarning, stacklevel=2)
 
 
 def _outline(model: nn.Module, prefix: str) -> tuple[list[str], dict[str, torch.Tensor]]:
     """The prefixes of the self-checking parts, and the tensors outside them."""
-    modules = model.named_modules(prefix=prefix.removesuffix("."))
-    parts = [f"{path}." for path, module in modules if hasattr(type(module), "check_state")]
-    own = model.state_dict(prefix=prefix).items()
-    return parts, {k: v for k, v in own if isinstance(v, torch.Tensor) and not k.startswith(tuple(parts))}
+    parts, own = list(_parts(model, prefix)), model.state_dict(prefix=prefix)
+    restore_repeats(own, prefix)
+    return parts, {
+        k: v for k, v in own.items() if isinstance(v, torch.Tensor) and not k.startswith(tuple(parts))
+    }
 
 
 def _missing(parts: list[str], tensors: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:

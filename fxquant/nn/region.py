@@ -1,6 +1,7 @@
 """The module that runs one int8 region of a converted model."""
 
 import json
+import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,18 +11,22 @@ import torch
 from torch import nn
 
 from fxquant.core.errors import ConfigError, FxQuantError
+from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.torch_private.graphs import write_counts
-from fxquant.core.torch_private.modules import buffer_table
+from fxquant.core.torch_private.modules import BUFFER_TABLE, buffer_table
+from fxquant.graph.sharing import ConstantPool
 from fxquant.graph.state import StateError
-from fxquant.kernels import codec, library
+from fxquant.kernels import codec, library, ownership
 from fxquant.kernels.executor import Executable
 from fxquant.kernels.program import Constants, Program
 from fxquant.kernels.steps import Layer
+from fxquant.nn.borders import Borders
 from fxquant.nn.rounding import uncalibrated_error
 
 STATE_VERSION = 1
 _DESCRIPTION = "description"
 _PLAIN = (torch.Tensor, type(None))
+_Stamp = tuple[list[int], list[int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,11 @@ class Region(nn.Module):
 
     Its state_dict holds the program too, so loading one applies every choice that was made from statistics.
     `missing_range` names an observer that had no range, if the model was never calibrated.
+    The regions of one model take their copies of the constants from one `pool`.
     """
+
+    program: Program
+    _built: tuple[Executable, _Stamp]
 
     def __init__(
         self,
@@ -58,39 +67,36 @@ class Region(nn.Module):
         notes: Mapping[str, StepNote],
         backend: str,
         missing_range: str | None = None,
+        pool: ConstantPool | None = None,
     ) -> None:
         super().__init__()
         self.backend = backend
         self.notes, self.missing_range = dict(notes), missing_range
-        # Only tensors made outside inference mode count their writes.
-        with torch.inference_mode(False):
-            layout = torch.contiguous_format
-            self._install(program, {k: v.detach().clone(memory_format=layout) for k, v in constants.items()})
-
-    @property
-    def program(self) -> Program:
-        return self._executable.program
+        pool = pool or ConstantPool()
+        self._install(program, {name: pool.copy_of(tensor) for name, tensor in constants.items()})
 
     @property
     def constants(self) -> dict[str, torch.Tensor]:
-        return dict(self.named_buffers(remove_duplicate=False))
+        return dict(buffer_table(self))
 
     @property
     def executable(self) -> Executable:
-        """Kernels pack the weights, so they are built anew once a buffer is replaced or written to."""
-        if self._stamp != self._current_stamp():
-            self._install(self.program, self.constants)
-        return self._executable
+        """Kernels pack the weights, so they are built anew once a buffer is replaced, moved or written to."""
+        executable, stamp = self._built
+        if executable.program is not self.program or stamp != _stamp_of(buffer_table(self)):
+            now = vars(self).copy()  # a program and its own buffers, whatever another thread installs
+            executable, _ = self._built = self._build(now["program"], now[BUFFER_TABLE])
+        return executable
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.missing_range is not None:
             raise uncalibrated_error(self.missing_range)
         buffers = buffer_table(self)
         is_traced = torch.compiler.is_compiling() or type(next(iter(buffers.values()), None)) not in _PLAIN
-        return tuple(library.run(self._executable if is_traced else self.executable, inputs, buffers))
+        return tuple(library.run(self._built[0] if is_traced else self.executable, inputs, buffers))
 
     def extra_repr(self) -> str:
-        layers = [step.name for step in self.program.steps if isinstance(step, Layer)]
+        layers = self.layer_names()
         span = f", {layers[0]!r} to {layers[-1]!r}" if layers else ""
         return f"{len(self.program.steps)} steps{span}, backend={self.backend!r}"
 
@@ -98,13 +104,15 @@ class Region(nn.Module):
         """Everything but the constants and the backend, as JSON data."""
         return {
             "version": STATE_VERSION,
-            "program": json.loads(self._executable.text),
+            "program": json.loads(codec.encode(self.program)),
             "notes": {name: note.describe() for name, note in self.notes.items()},
             "missing_range": self.missing_range,
         }
 
     @classmethod
-    def from_description(cls, description: Any, constants: Constants, backend: str) -> Self:
+    def from_description(
+        cls, description: Any, constants: Constants, backend: str, pool: ConstantPool
+    ) -> Self:
         """The inverse of `describe`, for data that is not trusted."""
         try:
             if description["version"] != STATE_VERSION:
@@ -116,45 +124,62 @@ class Region(nn.Module):
             codec.validate(program, constants)
             notes = {name: StepNote.from_description(note) for name, note in description["notes"].items()}
             missing = description["missing_range"]
-            return cls(program, constants, notes, backend, None if missing is None else str(missing))
+            return cls(program, constants, notes, backend, None if missing is None else str(missing), pool)
         except FxQuantError:
             raise
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise ConfigError(f"its description is damaged ({error!r})") from error
 
-    def check_state(self, state: Mapping[str, Any], prefix: str) -> "Region | None":
-        """The region that `state` holds under `prefix`, if any. Raises if it cannot replace this one."""
+    def check_state(self, state: dict[str, Any], prefix: str, pool: ConstantPool) -> "Region | None":
+        """The region that `state` holds under `prefix`, if any. Raises if it cannot replace this one.
+
+        The result takes its description's place in `state`, where loading finds it.
+        """
         tensors = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         if not tensors:
             return None
         try:
-            description = json.loads(tensors.pop(_DESCRIPTION).cpu().numpy().tobytes())
-            saved = Region.from_description(description, tensors, self.backend)
-            if saved._outline() != self._outline():
-                raise ConfigError("it has other layers, inputs or outputs")
+            saved = tensors.pop(_DESCRIPTION)
+            if not isinstance(saved, Region):
+                saved = Region.from_description(read_json_tensor(saved), tensors, self.backend, pool)
+            if saved._layers() != self._layers():
+                raise ConfigError("it has other layers")
+            if difference := saved._borders().difference(self._borders()):
+                raise ConfigError(difference)
         except (FxQuantError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise StateError(
-                f"The state for {prefix.rstrip('.')!r} cannot be loaded: {cause}. Load the whole state_dict of "
-                "the same model, converted with the same config."
+                f"The state for {prefix.rstrip('.')!r} cannot be loaded: {cause}. Nothing was changed. Load the "
+                "whole state_dict of the same model, converted with the same config."
             ) from error
+        state[prefix + _DESCRIPTION] = saved
         return saved
 
-    def _outline(self) -> tuple[object, ...]:
-        """What the statistics have no say in."""
-        layers = [(step.name, step.weight.shape) for step in self.program.steps if isinstance(step, Layer)]
-        return len(self.program.inputs), len(self.program.outputs), layers
+    def layer_names(self) -> list[str]:
+        return [name for name, _ in self._layers()]
+
+    def _layers(self) -> list[tuple[str, tuple[int, ...]]]:
+        return [(step.name, step.weight.shape) for step in self.program.steps if isinstance(step, Layer)]
+
+    def _borders(self) -> Borders:
+        return Borders.of(self.program, {name: note.fused for name, note in self.notes.items()})
 
     def _install(self, program: Program, constants: Constants) -> None:
-        executable = Executable(program, constants, self.backend)
-        buffer_table(self).clear()
-        for name, tensor in constants.items():
-            self.register_buffer(name, tensor)
-        self._executable, self._stamp = executable, self._current_stamp()
+        """In one step, since other threads may be serving."""
+        new = {"program": program, BUFFER_TABLE: dict(constants), "_built": self._build(program, constants)}
+        old = vars(self).copy()  # freeing a tensor lets other threads run, so that has to wait
+        vars(self).update(new)
+        del old
 
-    def _current_stamp(self) -> tuple[list[int], list[int]]:
-        tensors = buffer_table(self).values()
-        return list(map(id, tensors)), write_counts(tensors)
+    def _take_over(self, program: Program, constants: Constants) -> None:
+        """`_install`, for tensors that torch has made."""
+        for tensor in constants.values():
+            ownership.take_over(tensor)
+        self._install(program, constants)
+
+    def _build(self, program: Program, constants: Constants) -> tuple[Executable, _Stamp]:
+        stamp = _stamp_of(constants)
+        return Executable(program, constants, self.backend), stamp
 
     def __prepare_scriptable__(self) -> None:
         raise ConfigError(
@@ -163,12 +188,12 @@ class Region(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # As text, the program does not tie a pickle to the names of the kernels' modules.
-        state = {key: value for key, value in vars(self).items() if key not in ("_executable", "_stamp")}
-        return state | {"program": self._executable.text}
+        state = {key: value for key, value in vars(self).items() if key != "_built"}
+        return state | {"program": codec.encode(self.program)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "program"})
-        self._install(codec.decode(state["program"]), self.constants)
+        self._take_over(codec.decode(state["program"]), self.constants)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # `.to(device)` moves the constants; `.half()` and `.to(memory_format=...)` must leave them alone.
@@ -176,18 +201,20 @@ class Region(nn.Module):
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype and moved.is_contiguous() else tensor.to(moved.device)
 
-        self._install(self.program, {name: move(tensor) for name, tensor in self.constants.items()})
+        constants = self.constants
+        moved = {name: move(tensor) for name, tensor in constants.items()}
+        if not all(map(operator.is_, moved.values(), constants.values())):
+            self._take_over(self.program, moved)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        text = bytearray(json.dumps(self.describe(), separators=(",", ":")).encode())
-        destination[prefix + _DESCRIPTION] = torch.frombuffer(text, dtype=torch.uint8).clone()
+        destination[prefix + _DESCRIPTION] = json_tensor(self.describe())
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool, missing_keys: Any, *_: Any
     ) -> None:
-        saved = self.check_state(state_dict, prefix)
+        saved = self.check_state(state_dict, prefix, ConstantPool())
         if saved is None:
             missing_keys.extend(prefix + name for name in (*self.constants, _DESCRIPTION))
             return
@@ -196,5 +223,11 @@ class Region(nn.Module):
         self.notes, self.missing_range = saved.notes, saved.missing_range
 
 
+def _stamp_of(constants: Constants) -> _Stamp:
+    tensors = constants.values()
+    addresses = [tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor]
+    return list(map(id, tensors)), write_counts(tensors), addresses
+
+
 _RESERVED = frozenset((*dir(Region), *vars(nn.Module()), "backend", "notes", "missing_range", _DESCRIPTION))
-_RESERVED |= {"_executable", "_stamp"}
+_RESERVED |= {"program", "_built"}

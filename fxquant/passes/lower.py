@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from fxquant.graph.edits import PathChooser
 from fxquant.graph.facts import Facts, facts, name_of, record, set_facts, tensor_of
 from fxquant.graph.model import Model
+from fxquant.graph.sharing import ConstantPool
 from fxquant.passes.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
 
 
@@ -24,7 +25,7 @@ def lower(reference: Model, backend: str) -> Model:
     stage_of = {node: number for number, nodes in stages.items() for node in nodes}
     crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
 
-    graph, paths = Graph(), PathChooser.around(reference.graph)
+    graph, paths, pool = Graph(), PathChooser.around(reference.graph), ConstantPool()
     new: dict[Node, Node] = {}
     regions: dict[str, nn.Module] = {}
     for number, nodes in sorted(stages.items()):
@@ -35,7 +36,7 @@ def lower(reference: Model, backend: str) -> Model:
         inputs = list(dict.fromkeys(s for node in nodes for s in needs[node] if stage_of[s] != number))
         outputs = [node for node in nodes if node in crossing]
         path = paths.choose(f"region_{len(regions)}")
-        regions[path] = region = build_region([units[node] for node in nodes], inputs, outputs, backend)
+        regions[path] = region = build_region([units[node] for node in nodes], inputs, outputs, backend, pool)
         contiguous = wrongly_channels_last(region.program, inputs, outputs)
         call = graph.create_node("call_module", path, tuple(new[source] for source in inputs))
         record(call, name=path)

@@ -10,6 +10,7 @@ from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
 from fxquant.graph.model import Model
 from fxquant.graph.registry import Call, recognise
+from fxquant.graph.sharing import ConstantPool
 from fxquant.kernels import dataflow, steps
 from fxquant.kernels.program import Program, Quant, Step
 from fxquant.nn.region import Region, StepNote
@@ -77,7 +78,7 @@ def _unit(call: Call, fused: tuple[Call, ...]) -> Unit:
 
 
 def build_region(
-    units: Sequence[Unit], inputs: Sequence[Node], outputs: Sequence[Node], backend: str
+    units: Sequence[Unit], inputs: Sequence[Node], outputs: Sequence[Node], backend: str, pool: ConstantPool
 ) -> Region:
     draft = Draft(outputs={node.name for node in outputs})
     lacking_ranges = []
@@ -103,7 +104,9 @@ def build_region(
         channels_last=any(map(_is_channels_last, outputs)) and not any(map(_is_channels_last, inputs)),
     )
     notes = {unit.step.name: _note(unit, draft) for unit in units}
-    return Region(program, draft.constants, notes, backend, lacking_ranges[0] if lacking_ranges else None)
+    return Region(
+        program, draft.constants, notes, backend, lacking_ranges[0] if lacking_ranges else None, pool
+    )
 
 
 def _format(node: Node, rounding: StaticRounding, constants: dict[str, torch.Tensor]) -> Quant:

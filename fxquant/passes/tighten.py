@@ -1,11 +1,12 @@
 """Rewrites of a kernel program that save work and leave every integer as it was."""
 
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
+from fxquant.graph.sharing import checksum
 from fxquant.kernels.program import Quant, Step
 from fxquant.kernels.sizes import Size
 from fxquant.kernels.steps import Conv, Convert, Layer, MaxPool, Pad, Upsample
@@ -117,14 +118,23 @@ def _sum(amount: Size, own: Size) -> Size:
 
 
 def _share_equal_weights(draft: Draft) -> None:
-    """A layer that the model calls many times is stored once."""
+    """The calls of one layer name the same constants wherever theirs are equal, so each is stored once."""
     seen: dict[tuple[object, ...], str] = {}
+
+    def shared(name: Any, *scope: str) -> Any:
+        if name is None:
+            return None
+        tensor = draft.constants[name]
+        first = seen.setdefault((*scope, tensor.shape, tensor.dtype, checksum(tensor)), name)
+        if first == name or not torch.equal(draft.constants[first], tensor):
+            return name
+        del draft.constants[name]
+        return first
+
     for index, step in enumerate(draft.steps):
         if isinstance(step, Layer):
-            values = draft.constants[step.weight.values]
-            first = seen.setdefault(
-                (values.shape, values.dtype, zlib.crc32(values.cpu().numpy().data)), step.weight.values
-            )
-            if first != step.weight.values and torch.equal(draft.constants[first], values):
-                del draft.constants[step.weight.values]
-                draft.steps[index] = replace(step, weight=replace(step.weight, values=first))
+            values = shared(step.weight.values)
+            scale, zero_point = (shared(name, values) for name in (step.weight.scale, step.weight.zero_point))
+            weight = replace(step.weight, values=values, scale=scale, zero_point=zero_point)
+            bias, gain = shared(step.bias, values, "bias"), shared(step.input_gain, values, "gain")
+            draft.steps[index] = replace(step, weight=weight, bias=bias, input_gain=gain)

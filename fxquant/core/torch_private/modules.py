@@ -12,6 +12,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 HookTable = dict[int, Any]
+BUFFER_TABLE = "_buffers"
+"""Where `vars(module)` holds the buffers."""
 
 
 def hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
@@ -39,6 +41,10 @@ def children_table(module: nn.Module) -> dict[str, Any]:
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The module's own buffers, without the cost of `named_buffers`: converted models ask on every call."""
     return module._buffers
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def applied_padding(conv: Any) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fxquant.capture.structure import Assemble
+from fxquant.core.json_tensor import is_compressed, json_tensor
 from fxquant.core.torch_private.graphs import has_forward_hooks
 from fxquant.io.saved import reference_modules
 from fxquant.io.saved.checks import expect, require
@@ -22,12 +23,7 @@ def write_attribute(value: Any, path: str, tensors: TensorWriter) -> dict[str, A
         return {"value": write_literal(value)}
     require(not any(map(has_forward_hooks, value.modules())), "it has a forward hook, which is code")
     if type(value) is Region:
-        keys = {name: tensors.store(tensor, f"{path}.{name}") for name, tensor in value.constants.items()}
-        return {
-            "module": "region",
-            "portable": value.backend == "portable",
-            "constants": keys,
-        } | value.describe()
+        return _write_region(value, path, tensors)
     if isinstance(value, Assemble):
         return write_output_class(value)
     if type(value) in reference_modules.CLASSES:
@@ -41,11 +37,25 @@ def read_attribute(data: Any, tensors: TensorReader, backend: str | None) -> Any
     if "value" in data:
         return read_literal(data["value"])
     if data["module"] == "region":
-        constants = {name: tensors.take(key) for name, key in expect(dict, data["constants"]).items()}
-        own_backend = "portable" if expect(bool, data["portable"]) else "auto"
-        return Region.from_description(data, constants, backend or own_backend)
+        return _read_region(data, tensors, backend)
     if data["module"] == "output":
         return AssembleByName(data)
     if data["module"] in reference_modules.KINDS:
         return reference_modules.read_reference_module(data, tensors)
     return read_torch_module(data, tensors)
+
+
+def _write_region(region: Region, path: str, tensors: TensorWriter) -> dict[str, Any]:
+    keys = {name: tensors.key_for(tensor, f"{path}.{name}") for name, tensor in region.constants.items()}
+    data = {"module": "region", "portable": region.backend == "portable", "constants": keys}
+    description = region.describe()
+    if is_compressed(packed := json_tensor(description)):
+        return data | {"description": tensors.store_json(packed, f"{path}.description")}
+    return data | description
+
+
+def _read_region(data: dict[str, Any], tensors: TensorReader, backend: str | None) -> Region:
+    constants = {name: tensors.constant(key) for name, key in expect(dict, data["constants"]).items()}
+    description = tensors.take_json(data["description"]) if "description" in data else data
+    own_backend = "portable" if expect(bool, data["portable"]) else "auto"
+    return Region.from_description(description, constants, backend or own_backend, tensors.pool)

@@ -8,6 +8,10 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxquant.core.json_tensor import json_text
+from fxquant.core.json_text import parse_json
+from fxquant.graph.sharing import ConstantPool
+from fxquant.io.container import MAX_HEADER_BYTES
 from fxquant.io.saved.checks import Unfit, expect, expect_all, require
 
 _DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
@@ -83,6 +87,7 @@ class TensorWriter:
     def __init__(self) -> None:
         self.stored: dict[str, torch.Tensor] = {}
         self._keys: dict[torch.Tensor, str] = {}
+        self._text_left = MAX_HEADER_BYTES
 
     def store(self, tensor: torch.Tensor, path: str) -> str:
         is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
@@ -93,10 +98,17 @@ class TensorWriter:
         self.stored[path] = tensor.resolve_conj().resolve_neg()
         return path
 
-    def write(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
+    def store_json(self, tensor: torch.Tensor, path: str) -> str:
+        self._text_left -= len(json_text(tensor, self._text_left))
+        return self.store(tensor, path)
+
+    def key_for(self, tensor: torch.Tensor, path: str) -> str:
         if tensor not in self._keys:
             self._keys[tensor] = self.store(tensor, path)
-        data: dict[str, Any] = {"tensor": self._keys[tensor]}
+        return self._keys[tensor]
+
+    def write(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
+        data: dict[str, Any] = {"tensor": self.key_for(tensor, path)}
         if isinstance(tensor, nn.Parameter):
             data["trainable"] = tensor.requires_grad
         if not tensor.is_contiguous():
@@ -110,11 +122,26 @@ class TensorReader:
 
     def __init__(self, stored: dict[str, torch.Tensor]) -> None:
         self.unread = stored
+        self.pool = ConstantPool()
         self._shared: dict[str, torch.Tensor] = {}
+        self._constants: dict[str, torch.Tensor] = {}
+        self._text_left = MAX_HEADER_BYTES
 
     def take(self, key: Any) -> torch.Tensor:
         require(expect(str, key) in self.unread, f"the tensor {key!r} is missing")
         return self.unread.pop(key)
+
+    def take_json(self, key: Any) -> Any:
+        """Compressed text has the header's limit, for all of it together."""
+        text = json_text(self.take(key), self._text_left)
+        self._text_left -= len(text)
+        return parse_json(text)
+
+    def constant(self, key: Any) -> torch.Tensor:
+        """A tensor from `pool`, which several regions may ask for."""
+        if expect(str, key) not in self._constants:
+            self._constants[key] = self.pool.copy_of(self.take(key))
+        return self._constants[key]
 
     def read(self, data: Any) -> torch.Tensor:
         key = expect(str, expect(dict, data)["tensor"])
