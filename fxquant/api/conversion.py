@@ -12,6 +12,7 @@ from fxquant.graph.watch import after_pass
 from fxquant.kernels.executor import check_backend
 from fxquant.nn.reference import ReferenceLayer
 from fxquant.passes.custom_modules import swap_in_quantized
+from fxquant.passes.initial_state import restore_initial_state
 from fxquant.passes.lower import lower
 from fxquant.passes.qat_to_reference import trained_to_reference
 from fxquant.passes.rules import layers_set_to_float
@@ -37,6 +38,7 @@ def convert_to_reference_fx(
         reference = (trained_to_reference if prepared.meta.get("trains") else to_reference)(
             prepared, keep_float
         )
+        restore_initial_state(reference, bool(prepared.meta.get("trains")))
         swap_in_quantized(reference, options.quantized)
     del reference.meta["module_paths"]
     for name in options.preserved:

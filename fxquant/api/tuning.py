@@ -17,12 +17,14 @@ from fxquant.api.checks import check_module, ordinary_tensors
 from fxquant.api.conversion import convert_fx
 from fxquant.api.one_call import prepare_on
 from fxquant.capture.batches import ToInputs, calls_from, iterate
+from fxquant.capture.twin import copy_model
 from fxquant.config import QConfigMapping, get_default_qconfig
 from fxquant.config.mapping import as_mapping
 from fxquant.core.errors import ConfigError, FxQuantWarning
 from fxquant.io import site_state
 from fxquant.io.observer_state import sites_of
 from fxquant.kernels.executor import check_backend
+from fxquant.passes.initial_state import has_state
 
 
 class Tuned(namedtuple("Tuned", ["model", "mapping"])):
@@ -66,7 +68,7 @@ def tune(
     if not isinstance(max_drop, numbers.Real) or math.isnan(max_drop):
         raise ConfigError(f"max_drop must be a number in the units of evaluate, not {max_drop!r}.")
     builder = _Builder(check_module(model), batches, qconfig_mapping, to_inputs, backend, progress)
-    float_score = _score(evaluate, model)
+    float_score = _score(evaluate, copy_model(model) if has_state(builder.calibrated) else model)
     if not math.isfinite(float_score):
         raise ConfigError(
             "evaluate gave NaN or infinity for the float model, so no drop can be measured from it."
@@ -156,7 +158,8 @@ class _Builder:
         return mapping
 
     def model_with(self, changes: Changes) -> GraphModule:
-        if self._last is None or self._last[0] != changes:
+        # A model with state is not handed out twice: evaluating it has changed it.
+        if self._last is None or self._last[0] != changes or has_state(self.calibrated):
             prepared = self._prepared_with(changes, False) if changes else self.calibrated
             self._last = dict(changes), convert_fx(prepared, backend=self._backend)
         return self._last[1]
