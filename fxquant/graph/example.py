@@ -11,6 +11,7 @@ from torch import nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from fxquant.core.torch_private.dispatch import write_count
+from fxquant.graph.edits import module_of
 from fxquant.graph.facts import TensorInfo, record
 from fxquant.graph.macs import MacCounter
 
@@ -83,6 +84,7 @@ class _Recorder(_Runner):
         super().__init__(model, arguments)
         self.behaviours: dict[Node, Behaviour] = {}
         self.from_inputs: set[Node] = set()
+        self.counter = MacCounter()
 
     def run_node(self, n: Node) -> Any:
         inputs = {source: self.env[source] for source in n.all_input_nodes}
@@ -91,7 +93,7 @@ class _Recorder(_Runner):
             self.from_inputs.add(n)
         before = [] if n in self.from_inputs else [(x, x.clone()) for x in tensors_in(list(inputs.values()))]
         generator = torch.get_rng_state()
-        with MacCounter() as counter:
+        with self.counter.counting(module_of(n)):
             result = super().run_node(n)
         memory, is_random = _memory(result), not torch.equal(generator, torch.get_rng_state())
         if is_random:
@@ -106,9 +108,8 @@ class _Recorder(_Runner):
             is_idle=bool(writes) and n not in self.from_inputs and all(itertools.starmap(_is_kept, before)),
             order=_unusual_order(result),
         )
-        record(
-            n, tensor=TensorInfo.of(result) if isinstance(result, torch.Tensor) else None, macs=counter.macs
-        )
+        info = TensorInfo.of(result) if isinstance(result, torch.Tensor) else None
+        record(n, tensor=info, macs=self.counter.macs, other_macs=self.counter.other_macs)
         return result
 
 

@@ -147,5 +147,8 @@ def _note(unit: Unit, draft: Draft) -> StepNote:
     known = facts(nodes[0])
     fused = (*draft.folded.get(unit.step.name, ()), *known.folded, *map(name_of, nodes[1:]))
     return StepNote(
-        unit.call.op.name, known.macs, fused, tuple(note for node in nodes for note in facts(node).notes)
+        unit.call.op.name,
+        known.macs + known.other_macs,
+        fused,
+        tuple(note for node in nodes for note in facts(node).notes),
     )
