@@ -11,19 +11,20 @@ from torch.fx import Graph, GraphModule
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
 from fxquant.graph.frozen import FrozenGraph
+from fxquant.graph.modes import OwnModes, by_mode, mode_graphs, running_graph
 from fxquant.graph.ownership import own_weakly
 from fxquant.graph.sharing import drop_repeats
 from fxquant.graph.state import check_keys, check_parts
 
 
-class Model(GraphModule):
+class Model(OwnModes, GraphModule):
     """A GraphModule that is copied and pickled node by node.
 
     torch's own way is to trace the generated code again, which loses `node.meta` and traces into our modules.
     `meta["stage"]` is "float", "prepared", "reference" or "lowered".
     `meta["preserved"]` names attributes that the user asked to keep though the graph does not use them.
     `meta["methods"]` holds the `Methods` among those.
-    `meta["training_graph"]` is a `FrozenGraph` that runs in place of `graph` in train mode.
+    `meta["mode_graphs"]` has the `ModeGraph`s that a model for training chooses among in each call.
     """
 
     __jit_unused_properties__ = (*GraphModule.__jit_unused_properties__, "stage")  # type: ignore[assignment]
@@ -45,21 +46,20 @@ class Model(GraphModule):
         own_weakly(self)
         if methods := getattr(self, "meta", {}).get("methods"):
             methods.bind(self)
-        if frozen := getattr(self, "meta", {}).get("training_graph"):
-            evaluating, training = type(self).forward, type(_restore(frozen, {})).forward
-
-            @functools.wraps(evaluating)
-            def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-                return (training if model.training else evaluating)(model, *args, **kwargs)
-
-            type(self).forward = forward
+        if graphs := mode_graphs(getattr(self, "meta", {})):
+            own = type(self).forward
+            forwards = [
+                own if each.graph is None else type(_restore(each.graph, {})).forward for each in graphs
+            ]
+            type(self).forward = functools.wraps(own)(by_mode(graphs, forwards))
         return code
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().__call__(*args, **kwargs)
         except Exception as error:
-            frozen = self.meta.get("training_graph") if self.training else None
+            graphs = mode_graphs(self.meta)
+            frozen = running_graph(self, graphs).graph if graphs else None
             graph = self.graph if frozen is None else frozen.thawed()
             if named := explained(error, self, graph):
                 raise named from error
