@@ -84,7 +84,7 @@ def _are_tokens(values: list[str]) -> bool:
 
 
 def _likeliest(path: Path, fields: Fields, amounts: dict[Field, int]) -> Field:
-    """The field with the most text, unless one beside or above it in the records has a usual name."""
+    """The field with the most text, unless one beside or above it in the records has a better claim."""
     bulk = max(amounts, key=amounts.__getitem__)
     usual = [
         field
@@ -96,6 +96,8 @@ def _likeliest(path: Path, fields: Fields, amounts: dict[Field, int]) -> Field:
     ]
     if usual:
         return max(usual, key=lambda field: (-len(field), amounts[field]))
+    if own := [field for field in fields if amounts[field] and _outranks(field, bulk, fields)]:
+        return max(own, key=amounts.__getitem__)
     if not amounts[bulk]:
         cause = "only ids, labels or single tokens"
     elif len(fields[bulk]) == 1 and 2 * amounts[bulk] < sum(amounts.values()):
@@ -105,6 +107,13 @@ def _likeliest(path: Path, fields: Fields, amounts: dict[Field, int]) -> Field:
     raise FileError(
         f"{path} has {cause}: {_listed(list(fields))}. Write an array of texts, or name a field with --column."
     )
+
+
+def _outranks(field: Field, nested: Field, fields: Fields) -> bool:
+    """Whether `field` is each record's own text, and `nested` a detail of it, such as its author's profile."""
+    values = fields[field]
+    is_prose = 2 * len({value for value in values if " " in value}) > len(values) > 1
+    return len(field) == 1 < len(nested) and is_prose and len(values) >= len(fields[nested])
 
 
 def _named(path: Path, fields: Fields, column: str) -> Field:

@@ -126,6 +126,8 @@ READ = {
     "long ids in records": ("a.jsonl", lines(*({"id": LONG_ID, "q": t} for t in PROSE))),
     "tokens beside the text": ("a.jsonl", lines(*({"q": t, "tokens": t.split() * 2} for t in PROSE))),
     "a minor field with a usual name": ("a.jsonl", lines(*({"q": t, "tag": {"text": "a b"}} for t in PROSE))),
+    "a longer detail": ("a.jsonl", lines(*({"q": t, "user": {"bio": t * 2}} for t in PROSE))),
+    "one source for all": ("a.jsonl", lines(*({"from": "a site", "post": {"q": t}} for t in PROSE))),
     "chats": (
         "a.jsonl",
         lines(
