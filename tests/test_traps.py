@@ -10,7 +10,8 @@ from tests.support.strict import no_fallback  # noqa: F401
 from tests.support.traps import CASES
 
 NEED_EXPORT = ("branch_on_shape", "len_of_tensor", "multihead_attention")
-LEAST_DB = {"silu_outlier_channel": 0}
+LEAST_DB = 33
+"""The worst cases, of masked attention, give 35 dB; most give over 40."""
 RUNS = [
     (name, frontend)
     for name in CASES
@@ -27,13 +28,14 @@ def test_trap(name, frontend):
         "export" if frontend == "export" or name in NEED_EXPORT else "symbolic"
     )
     reference = fxquant.convert_to_reference_fx(prepared)
-    assert_matches(model, reference, inputs, LEAST_DB.get(name, 20))
-    for backend in ("native", "portable"):
-        quantized = fxquant.lower_fx(reference, backend=backend)
-        assert_matches(model, quantized, inputs, LEAST_DB.get(name, 20))
+    assert_matches(model, reference, inputs, LEAST_DB)
+    lowered = {backend: fxquant.lower_fx(reference, backend=backend) for backend in ("portable", "native")}
+    for backend, quantized in lowered.items():
+        assert_matches(model, quantized, inputs, LEAST_DB)
         summary = fxquant.summary(quantized)
         assert summary.int8_share == 1
-        assert all(row.kernel.startswith(backend) for row in summary.rows if row.macs)
+        assert {row.kernel.split()[0] for row in summary.rows if row.macs} == {backend}
+    assert_matches(lowered["portable"], lowered["native"], inputs, 60)
 
 
 @pytest.mark.parametrize("frontend", ["auto", "symbolic", "export"])
@@ -46,6 +48,6 @@ def test_a_branch_on_data_is_refused_with_its_line(frontend):
 def test_a_branch_on_shape_is_checked_on_each_call():
     model, inputs = CASES["branch_on_shape"]()
     quantized = fxquant.convert_fx(prepared_on(model, inputs))
-    assert_matches(model, quantized, (torch.randn(1, 4, 5, 6),))
+    assert_matches(model, quantized, (torch.randn(1, 4, 5, 6),), 25)
     with pytest.raises(fxquant.FxQuantError, match=r"x.shape\[3\] % 2.*traps\.py"):
         quantized(torch.randn(2, 4, 8, 7))

@@ -11,6 +11,7 @@ from fxquant.kernels.native.targets.x86 import X86
 from fxquant.kernels.portable import PortableSegment
 from tests.native.guarded import GuardedSegment, GuardedSide
 from tests.native.qemu import QEMU, CrossNeonDot, QemuSide
+from tests.support.strict import no_fallback  # noqa: F401
 
 
 class VnniOnAvx2:

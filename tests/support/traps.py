@@ -5,10 +5,9 @@ Most classes are local, so the float models do not pickle.
 
 The right result, after prepare_fx with the default mapping, one calibration call on the example
 inputs and convert_fx: outputs have the float model's shapes and dtypes, every non-empty float
-output has at least 20 dB SQNR against the float model's, every other output is equal, and every
-conv, transposed conv and linear runs in int8. Three cases differ: ``branch_on_data`` is refused
-with a message that names the line, ``nan_masked_later`` takes the reference path for its NaN, and
-``silu_outlier_channel`` needs only to run in int8 by default and reaches 20 dB with ``recipe="accurate"``.
+output has at least 33 dB SQNR against the float model's, every other output is equal, and every
+conv, transposed conv and linear runs in int8. One case differs: ``branch_on_data`` is refused
+with a message that names the line.
 """
 
 import functools
