@@ -42,7 +42,7 @@ class Reach:
             self.note(step.output, RULES[type(step)](step, self.of(step.inputs[0]), self))
 
     def note(self, name: str, mask: Mask) -> None:
-        if mask.any():
+        if np.count_nonzero(mask):
             self.masks[name] = np.asarray(mask)
 
 
@@ -77,10 +77,17 @@ def _with_length(shape: Sequence[int], axis: int, length: int) -> Shape:
 
 def _spread(mask: Mask, axis: int, length: int, move: Callable[..., Mask], *settings: Any) -> Mask:
     """`move(mask, axis, *settings)`, for a move that may leave some outputs without any input."""
-    if mask.shape[axis] == length:
+    if mask.shape[axis] > 1:
         return move(mask, axis, *settings)
+    fed = _fed(move, length, *settings)
+    return mask if fed is None else mask & fed.reshape(_with_length((1,) * mask.ndim, axis, -1))
+
+
+@functools.lru_cache(maxsize=256)
+def _fed(move: Callable[..., Mask], length: int, *settings: Any) -> Mask | None:
+    """The outputs of a move that read any input, or None if all do."""
     fed = move(np.ones(length, bool), 0, *settings)
-    return mask if fed.all() else mask & fed.reshape(_with_length((1,) * mask.ndim, axis, -1))
+    return None if fed.all() else fed
 
 
 def _shifted(mask: Mask, axis: int, before: int, length: int) -> Mask:
@@ -118,6 +125,8 @@ def _slide(step: Step, mask: Mask, reach: Reach, move: Callable[..., Mask], *set
         length, count = reach.shapes[step.inputs[0]][axis], reach.shapes[step.output][axis]
         mask = _spread(mask, axis, length, move, count, *(setting[axis] for setting in settings))
     # Deep in a network whole samples are reached, and from then on each step is trivial.
+    if math.prod(mask.shape[-len(settings[0]) :]) == 1:
+        return mask
     whole = _any(mask, tuple(range(-len(settings[0]), 0)))
     return whole if np.count_nonzero(mask) == np.count_nonzero(whole) * (mask.size // whole.size) else mask
 
@@ -126,6 +135,8 @@ def _within_groups(mask: Mask, axis: int, groups: int, outputs: int) -> Mask:
     """Every channel on `axis` reaches the `outputs // groups` channels of its group."""
     if groups == 1 or mask.shape[axis] == 1:
         return _any(mask, axis)
+    if groups == mask.shape[axis] == outputs:
+        return mask
     grouped = mask.reshape(*mask.shape[:axis], groups, -1, *mask.shape[axis:][1:])
     return grouped.any(axis % mask.ndim + 1).repeat(outputs // groups, axis)
 

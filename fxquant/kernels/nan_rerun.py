@@ -23,6 +23,7 @@ from fxquant.kernels.steps import Conv, ConvTranspose
 
 _STAND_IN = 1.0
 """Not zero, which a division would turn back into NaN."""
+_NAN_BITS = 0x7FC00000
 
 
 def run_around_nan(
@@ -53,14 +54,16 @@ def run_around_nan(
     def before_range(name: str, view: Any, address: int) -> None:
         if name in ranged:
             zero = program.formats[name].zero_point if name in program.formats else 0
-            _fill(_tensor_at(address, view.shape, view.strides, view.itemsize), ranged[name], zero)
+            bits = _array_at(address, view.shape, view.strides, view.itemsize)
+            _fill(torch.from_numpy(bits), ranged[name], zero)
 
     outputs = run(numbers, before_range if ranged else None)
     if outputs is None:
         return None
     for position, name in enumerate(program.outputs):
         if name in reach.masks:
-            outputs[position] = _fill(outputs[position].float(), reach.masks[name], math.nan)
+            outputs[position] = outputs[position].float()
+            _fill(outputs[position].view(torch.int32), reach.masks[name], _NAN_BITS)
     return outputs
 
 
@@ -83,21 +86,25 @@ def _follow(program: Program, reach: Reach) -> Mapping[str, Mask]:
     return ranged
 
 
-def _tensor_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> torch.Tensor:
+def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> np.ndarray:
+    """A value of the plan, as the bits of its elements."""
     size = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_char * size).from_address(address)
-    return torch.from_numpy(np.ndarray(shape, np.uint8 if itemsize == 1 else np.float32, memory, 0, strides))
+    return np.ndarray(shape, np.uint8 if itemsize == 1 else np.int32, memory, 0, strides)
 
 
-def _fill(x: torch.Tensor, mask: Mask, number: float) -> torch.Tensor:
-    """`masked_fill_` within the box that holds the mask, which for a few NaN is a small part of `x`."""
-    box = [slice(None)] * mask.ndim
+def _fill(bits: torch.Tensor, mask: Mask, pattern: int) -> None:
+    """`masked_fill_` on integers, which torch does not vectorise, as arithmetic, which it does."""
+    # A few NaN fit in a small box.
     for axis in (axis for axis in range(mask.ndim) if mask.shape[axis] > 1):
         (used,) = np.nonzero(mask.any(tuple(other for other in range(mask.ndim) if other != axis)))
-        box[axis] = slice(int(used[0]), int(used[-1]) + 1)
-    part, inside = x[tuple(box)], np.array(mask[tuple(box)])
-    if inside.all():
-        part.fill_(number)
-    else:
-        part.masked_fill_(torch.from_numpy(inside), number)
-    return x
+        box = (slice(None),) * axis + (slice(int(used[0]), int(used[-1]) + 1),)
+        bits, mask = bits[box], mask[box]
+    if mask.all():
+        bits.fill_(pattern)
+        return
+    order = sorted(range(bits.dim()), key=bits.stride, reverse=True)
+    bits, kept = bits.permute(order), torch.from_numpy(np.logical_not(mask.transpose(order), order="C"))
+    bits.mul_(kept)
+    if pattern:
+        bits.add_(~kept, alpha=pattern)

@@ -28,12 +28,13 @@ from fxquant.kernels.native.steps.layer_kernel import BaseLayerKernel, gains_fol
 from fxquant.kernels.native.steps.operands import as_rows
 from fxquant.kernels.native.steps.weight_panels import Matrix, pack
 from fxquant.kernels.program import Constants, Program
-from fxquant.kernels.steps import Conv, ConvTranspose, Layer, Linear
+from fxquant.kernels.steps import Attention, Conv, ConvTranspose, Layer, Linear, MaxPool, Reduce, Softmax
 
 _STAGED_BYTES = 384 << 10
 _MOST_ROWS = 32 * TILE_ROWS
 _LEAST_ROWS = 4 * TILE_ROWS
 _FEW_ROWS = 3
+_GIVE_UP_ON_NAN = (Attention, ConvTranspose, MaxPool, Reduce, Softmax)
 
 
 @implements(Linear, Conv, ConvTranspose)
@@ -55,6 +56,12 @@ class FloatLayerKernel(BaseLayerKernel):
         self._depthwise = groups > 1 and groups == inputs == self._outputs
         self._groups = 1 if self._depthwise else groups
         self._group_inputs = inputs // self._groups
+        # If a later kernel would give up on a NaN, the sooner the better. A transposed conv's filler taps
+        # would carry it too far.
+        program = resources.program
+        self._carries_nan = not program.formats and not any(
+            isinstance(s, _GIVE_UP_ON_NAN) for s in program.steps
+        )
 
     def _packed_filters(self) -> Iterator[dict[str, Any]]:
         step, constants = self.step, self.resources.constants
@@ -123,7 +130,11 @@ class FloatLayerKernel(BaseLayerKernel):
         residual_itemsize = plan.view(step.inputs[1]).itemsize if len(step.inputs) > 1 else 0
         rescales = arguments.get("inverse") is not None
         ending = code.Ending(
-            arguments["activation"], residual_itemsize, step.output in plan.formats, rescales
+            arguments["activation"],
+            residual_itemsize,
+            step.output in plan.formats,
+            rescales,
+            self._carries_nan,
         )
         return plan.resources.routine(code.finish_rows, ending).bind(arguments)
 

@@ -27,6 +27,8 @@ class Ending(NamedTuple):
     """Zero without a residual."""
     rounds: bool
     rescales: bool
+    carries_nan: bool
+    """Whether a NaN is written like any other float. Otherwise the kernel gives up."""
 
 
 def gather_windows(k: Builder, storage: Storage) -> None:
@@ -89,7 +91,8 @@ def finish_rows(k: Builder, ending: Ending) -> None:
                 )
             total = k.load_first(floats, sums + (row * panel_width(k.target) + index) * 4, valid)
             result = formulas.finish(k, total, epilogue, residual)
-            k.flag_nan(result)
+            if not ending.carries_nan:
+                k.flag_nan(result)
             if ending.rounds:
                 result = k.target.round_to_bytes(k, [result], k.integer("zero_point"))
             address = k.pointer("y") + pixel * k.integer("y_pitch") + channel * (1 if ending.rounds else 4)
