@@ -52,6 +52,17 @@ class Place:
         now = contents_of(self.container) or {}
         return tuple(key for key in self.before if key not in now)
 
+    def advanced(self) -> list[Any]:
+        """The keys of counters: numbers that now are other numbers. An object that starts empty has none yet."""
+        numbers = {key: part for key, part in self.before.items() if type(part) in (int, float)}
+        stored = {} if self.is_hidden else self.stored()
+        return [key for key, part in stored.items() if key in numbers and part != numbers[key]]
+
+    def only_gains(self) -> bool:
+        """Whether the call just filled entries that were None or missing."""
+        are_new = all(self.before.get(key) is None for key in self.stored())
+        return are_new and not self.removed() and not isinstance(self.container, list)
+
     def is_changed(self) -> bool:
         return bool(self.stored() or self.removed())
 
@@ -133,7 +144,7 @@ def container_at(argument: Any, path: Path, name: str, expected: Pattern | None)
 
 
 def store_parts(containers: Sequence[Any], names: Sequence[str], stored: Any, removed: Any) -> None:
-    """Called by graphs: changes the caller's containers as `forward` would have. No class's setter is run."""
+    """Called by graphs: changes the caller's containers as `forward` would have."""
     for container, name, parts in zip(containers, names, stored, strict=True):
         found = parts_of(container)
         is_object = found[0] == "fields" if found else is_record(container)
@@ -147,12 +158,13 @@ def store_parts(containers: Sequence[Any], names: Sequence[str], stored: Any, re
         if isinstance(container, list):
             items = dict(enumerate(container)) | parts
             container[:] = [item for index, item in items.items() if index not in gone]
-        elif isinstance(container, MutableMapping) or hasattr(container, "__dict__"):
-            table = container if isinstance(container, MutableMapping) else vars(container)
+        elif isinstance(container, MutableMapping):
             for key in gone:
-                table.pop(key, None)
+                container.pop(key, None)
+            for key, part in parts.items():  # a ModelOutput refuses `update`
+                container[key] = part
+        else:
+            for key in gone:
+                vars(container).pop(key, None)
             for key, part in parts.items():
-                table[key] = part
-        else:  # a dataclass with slots
-            for key, part in parts.items():
-                object.__setattr__(container, key, part)
+                object.__setattr__(container, key, part)  # the class's own `__setattr__` has had its effect

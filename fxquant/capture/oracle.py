@@ -49,7 +49,8 @@ class Oracle:
         """The arguments in whose lists, dicts or objects a call replaces, adds or removes something."""
         self.results_left: dict[Path, Any] = {}
         """What the first call stored where the example has None or no entry. A key starts with an argument's name."""
-        self.stores_in_arguments = False
+        self.advanced: list[Path] = []
+        """The numbers in arguments that the first call changed."""
         self.nested_encoders: set[str] = set()
         self.generator = torch.get_rng_state()
         before = _plain_state(model)
@@ -93,10 +94,13 @@ class Oracle:
         _refuse_shared(changed, boundary.arguments)
         self.changed_arguments.update(place.argument for place in changed)
         if not self.calls:
+            # An object without tensors is checked as a whole, so it may come back only if it just gains results.
+            is_whole = not any(p.is_hidden and not p.only_gains() for p in changed)
+            self.advanced = [(p.argument, *p.path, key) for p in changed for key in p.advanced()]
             self.results_left = {
                 (place.argument, *place.path, key): cloned(part)
                 for place in changed
-                if not (place.is_hidden or isinstance(place.container, list))
+                if not isinstance(place.container, list) and (is_whole or not place.is_hidden)
                 for key, part in place.stored().items()
                 if place.before.get(key) is None and part is not None
             }

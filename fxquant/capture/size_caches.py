@@ -69,7 +69,7 @@ def _of_no_size(leaf: Any) -> Any:
 
 def _kept(model: nn.Module) -> Kept:
     return {
-        (path, name): list(value) if type(value) is list else value
+        (path, name): value.copy() if type(value) in (list, dict) else value
         for path, module in model.named_modules()
         if not is_layer(module)
         for name, value in own_state(module)
@@ -78,8 +78,8 @@ def _kept(model: nn.Module) -> Kept:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or type(value) in (int, torch.Tensor, torch.Size, torch.dtype, torch.device)
 
 

@@ -20,7 +20,8 @@ from fxquant.core.errors import InputError
 Pattern = tuple[Any, ...]
 """A literal that a graph can hold: ("free",), ("tensor",), ("fixed", value), ("described", text), or
 (kind of container, keys, patterns of the parts). ("stale", pattern, is new) is a part that the example lacked or
-had as None, and in which an earlier call may have left a result."""
+had as None, and in which an earlier call may have left a result. ("either", pattern, pattern) is an object
+without tensors, as the example has it or as a call leaves it."""
 _TRACED = (torch.Tensor, Proxy)
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _CHANGEABLE = (set, deque, bytearray, np.ndarray)
@@ -131,12 +132,20 @@ def unpack_argument(value: Any, name: str, pattern: Pattern) -> list[Any]:
         return [value]
     if kind == "described":
         # A cache may print the same whether it is empty or not.
-        if _holds_tensors(value, _DEEPEST) or description_of(value) != pattern[1]:
+        if _holds_tensors(value, _DEEPEST):
+            raise _unlike_example(name, f"{pattern[1]}, which held no tensors", value)
+        if description_of(value) != pattern[1]:
             raise _unlike_example(name, pattern[1], value)
         return []
     if kind == "fixed":
         if isinstance(value, torch.Tensor) or not (value is pattern[1] or value == pattern[1]):
             raise _unlike_example(name, "its default" if pattern[1] is ... else repr(pattern[1]), value)
+        return []
+    if kind == "either":
+        try:
+            unpack_argument(value, name, pattern[2])
+        except InputError:
+            unpack_argument(value, name, pattern[1])
         return []
     if kind == "stale":
         if value is not None or pattern[2]:

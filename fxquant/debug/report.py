@@ -19,7 +19,7 @@ from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import graphs_in, inside
 from fxquant.debug.profile import Profile, profile_calls, rolled_up, threads_in_words
 from fxquant.debug.tables import plain, printable, to_json
-from fxquant.io.files import PathLike, replacing
+from fxquant.io.files import PathLike, check_writable, replacing
 from fxquant.observers.site import ObserverSite
 
 _STAGES = {"float": "Float", "prepared": "Prepared", "reference": "Reference", "lowered": "Converted"}
@@ -38,6 +38,7 @@ def report(
 
     Errors and histograms come from all the batches, and times from the first.
     """
+    check_writable(path)
     result = measure(float_model, quantized, calls_for(quantized, batches, to_inputs))
     write_text(path, measured_page(type(float_model).__name__ if title is None else title, quantized, result))
 

@@ -15,7 +15,7 @@ from fxquant.debug.parts import graphs_in, inside
 from fxquant.graph.facts import name_of, tensor_of
 from fxquant.ops.builder import measures
 
-_NAMES = {function: name for name, function in OPERATIONS.items()} | {
+_NAMES: dict[Any, str] = {function: name for name, function in OPERATIONS.items()} | {
     operator.sub: "-",
     max: "max",
     min: "min",
@@ -106,7 +106,7 @@ class _TermReader:
             self.names.append(name_of(source))
         info = tensor_of(source)
         assert info is not None
-        shape = [("size", self.names.index(name_of(source)), axis) for axis in range(info.rank)]
+        shape: list[Term] = [("size", self.names.index(name_of(source)), axis) for axis in range(info.rank)]
         what = node.args[1] if node.target is getattr else node.target
         if what in ("ndim", "dim"):
             return info.rank

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import pickle
 import types
 
@@ -122,6 +123,7 @@ def counts(m, x, state):
     return m.fc(x) * state["step"]
 
 
+@pytest.mark.filterwarnings("error::fxquant.FxQuantWarning")
 def test_a_counter_advances(tmp_path):
     model, quantized = converted(counts, rows(), {"step": 0})
     for form in forms_of(quantized, tmp_path):
@@ -129,7 +131,8 @@ def test_a_counter_advances(tmp_path):
 
 
 def test_a_counter_that_the_graph_holds_fixed_is_refused_once_it_has_advanced():
-    _, quantized = converted(counts, rows(), {"step": 0}, frontend="export")
+    with pytest.warns(fxquant.FxQuantWarning, match=r"changes the number state\['step'\]"):
+        _, quantized = converted(counts, rows(), {"step": 0}, frontend="export")
     quantized(rows(), state := {"step": 0})
     with pytest.raises(InputError, match=r"state\['step'\]: .* captured with 0, and this call gives 1"):
         quantized(rows(), state)
@@ -151,6 +154,7 @@ def test_items_are_appended_and_removed(frontend):
 
 @both_front_ends
 @pytest.mark.parametrize("fills", [True, False])
+@torch.no_grad()
 def test_an_object_that_starts_without_tensors(fills, frontend, tmp_path):
     def forward(m, x, state):
         y = m.fc(x) * (state.step + 1) if state.h is None else state.h
@@ -175,6 +179,32 @@ def test_results_that_are_only_overwritten_may_be_passed_again(frontend, tmp_pat
     model, quantized = converted(forward, rows(), {"state": State(rows())}, frontend=frontend)
     for form in forms_of(quantized, tmp_path):
         assert_streams(model, form, {"state": State(rows())})
+
+
+class Options:
+    def __init__(self):
+        self.level, self.features = 2, None
+
+    @functools.cached_property
+    def gain(self):
+        return 2**self.level
+
+
+@both_front_ends
+@pytest.mark.parametrize("stores", [True, False])
+def test_an_object_without_tensors_that_only_gains_results_may_be_passed_again(stores, frontend, tmp_path):
+    def forward(m, x, options):
+        y = m.fc(x) * options.gain
+        options.features = y if stores else None
+        return y
+
+    model, quantized = converted(forward, rows(), Options(), frontend=frontend)
+    for form in forms_of(quantized, tmp_path):
+        assert_streams(model, form, Options())
+        form(rows(), options := Options())
+        options.gain = 5
+        with pytest.raises(InputError, match="Argument options"):
+            form(rows(), options)
 
 
 @both_front_ends
@@ -216,3 +246,14 @@ def test_a_hugging_face_cache_grows(tmp_path):
             assert sqnr(model(ids, past_key_values=theirs).logits, result.logits) > 25
             assert result.past_key_values is ours
         assert ours.get_seq_length() == 10
+
+
+def test_training_and_the_debugging_tools_take_such_a_model():
+    model = net(replaces_a_field, fc=nn.Linear(8, 8))
+    batches = [(rows(), State(rows())) for _ in range(4)]
+    before = copy.deepcopy(batches)
+    quantized = fxquant.quantize(model, batches, recipe="accurate", progress=False)
+    assert fxquant.compare(model, quantized, batches).output_sqnr > 25
+    assert fxquant.summary(quantized, batches[0]).int8_share == 1
+    assert_alike(before, batches)
+    assert_streams(model, fxquant.prepare_qat_fx(model.train(), None, batches[0]), State(rows()))

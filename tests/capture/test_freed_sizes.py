@@ -32,12 +32,19 @@ def keyed_by_itself(m, x):
     return m.conv(x) + m.grids[0]
 
 
+def keyed_in_a_dict(m, x):
+    if m.table["width"] != x.shape[3] or m.table["height"] != x.shape[2]:
+        m.table.update(width=x.shape[3], height=x.shape[2], grid=grid(x))
+    return m.conv(x) + m.table["grid"]
+
+
 def cached(forward):
-    return net(forward, conv=conv(), shape=None, grid=None, grids=[torch.empty(0)])
+    table = {"width": None, "height": None}
+    return net(forward, conv=conv(), shape=None, grid=None, grids=[torch.empty(0)], table=table)
 
 
 @pytest.mark.parametrize("frontend", ["symbolic", "export"])
-@pytest.mark.parametrize("forward", [keyed_by_shape, keyed_by_sizes, keyed_by_itself])
+@pytest.mark.parametrize("forward", [keyed_by_shape, keyed_by_sizes, keyed_by_itself, keyed_in_a_dict])
 @pytest.mark.parametrize("last_run", [None, (8, 8), (6, 10)])
 def test_a_cache_for_the_last_size_fixes_none(forward, last_run, frontend):
     model = cached(forward)
