@@ -20,6 +20,7 @@ import torch
 import fxquant
 from tests.support.checks import sqnr
 from tests.support.random_nets import RandomNet, channels_last
+from tests.support.strict import no_fallback  # noqa: F401
 
 QUICK_SEEDS = 25
 
@@ -70,6 +71,13 @@ def check_network(seed, folder):
             assert_near(in_portable, in_native, 30)
         else:
             torch.testing.assert_close(in_native, in_portable, rtol=0, atol=0)
+
+    other[tuple(map(dice.randrange, other.shape))] = torch.nan
+    in_float, in_portable, in_native = (run(m, other) for m in (model, portable, native))
+    for outputs in (in_portable, in_native):
+        assert all(torch.equal(y.isnan(), want.isnan()) for y, want in zip(outputs, in_float, strict=True))
+    if not (model.sums_floats or mode == "weight_only"):
+        torch.testing.assert_close(in_native, in_portable, rtol=0, atol=0, equal_nan=True)
 
 
 def depends_on_layout(model, x):
