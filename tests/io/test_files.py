@@ -173,3 +173,10 @@ def test_what_another_user_may_not_replace_is_known_beforehand(folder, file, cau
     path.chmod(file)
     with pytest.raises(FxQuantError, match=cause), as_user():
         check_writable(path)
+
+
+def test_a_report_that_cannot_be_written_fails_before_it_measures(quantized, path):
+    batches = iter(BATCHES)
+    with pytest.raises(FxQuantError, match="Cannot write"):
+        fxquant.report(small_model(), quantized, batches, path.parent / "missing" / "report.html")
+    assert next(batches, None) is not None
