@@ -1,26 +1,23 @@
 """The calls that take a float model and return a float graph."""
 
-import copy
-import inspect
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
 
 from fxquant.api.checks import check_float_model, check_module, ordinary_tensors, warn_if_training
+from fxquant.api.preserved import preserve
 from fxquant.capture import capture
 from fxquant.capture.batches import Arguments, CallForm, as_arguments, guess_arguments
-from fxquant.capture.twin import copy_model, unwrapped
+from fxquant.capture.twin import unwrapped
 from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
-from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
-from fxquant.passes.computed_weights import ComputedWeights
+from fxquant.passes.initial_state import record_initial_state
 from fxquant.passes.insert_observers import insert_observers, weights_fingerprint
 from fxquant.passes.prepare import fuse, plan_model, rewrite_padding
-from fxquant.passes.qat import add_training_graph, prepare_for_training
+from fxquant.passes.qat_capture import capture_for_training
 from fxquant.passes.rules import Rules
 
 
@@ -66,31 +63,20 @@ def prepare_qat_fx(
     frontend: str = "auto",
     dynamic_shapes: Any = None,
 ) -> GraphModule:
-    """A copy of `model`, in the same mode, that rounds as int8 will. Train it, then pass it to `convert_fx`."""
+    """A copy of `model`, in the same modes, that rounds as int8 will. Train it, then pass it to `convert_fx`."""
     check_float_model(model)
     options = prepare_options(unwrapped(model), qconfig_mapping, prepare_custom_config, None, backend_config)
     example, rules = _example(model, example_inputs, example_kwargs), Rules.of(options, model)
-    how: Any = {
-        "frontend": frontend,
-        "dynamic_shapes": dynamic_shapes,
-        "is_opaque": options.is_opaque,
-        "copy": False,
-    }
     with ordinary_tensors():
-        twin = copy_model(model)
-        captured = capture(twin, *example, **how)
-        computed = ComputedWeights(model, captured.model.graph)
-        prepared = prepare_for_training(captured, rules, weights_fingerprint(model))
-        computed.warn(prepared)
-        try:
-            add_training_graph(prepared, capture(twin, *example, training=True, **how))
-        except (CaptureError, ConfigError) as error:
-            message = (
-                "The model's code for train mode cannot be captured, so training runs its code for eval mode, "
-                f"without dropout: {error}"
-            )
-            warnings.warn(message, FxQuantWarning, stacklevel=2)
-        return _finish(prepared, model, example, rules, options).train(model.training)
+        prepared = capture_for_training(
+            model,
+            example,
+            rules,
+            frontend=frontend,
+            dynamic_shapes=dynamic_shapes,
+            is_opaque=options.is_opaque,
+        )
+        return _finish(prepared, model, example, rules, options)
 
 
 def fuse_fx(model: nn.Module, fuse_custom_config: Any = None, backend_config: Any = None) -> GraphModule:
@@ -98,7 +84,7 @@ def fuse_fx(model: nn.Module, fuse_custom_config: Any = None, backend_config: An
     warn_if_training(check_module(model))
     preserved = fuse_options(unwrapped(model), fuse_custom_config, backend_config)
     with ordinary_tensors():
-        return _preserve(fuse(capture(model).model), model, preserved)
+        return preserve(fuse(capture(model).model), model, preserved)
 
 
 def rewrite_same_padding(model: nn.Module, example_inputs: Any = None) -> GraphModule:
@@ -121,14 +107,6 @@ def _finish(
 ) -> Model:
     prepared.meta.update(call_form=CallForm.of(*example), module_paths=rules.paths)
     prepared.recompile()
+    record_initial_state(prepared, source, *example)
     after_pass("insert_observers", prepared)
-    return _preserve(prepared, source, options.preserved)
-
-
-def _preserve(model: Model, source: nn.Module, names: Iterable[str]) -> Model:
-    model.meta["preserved"] = tuple(names)
-    for name in names:
-        if not hasattr(model, name):  # a module that the graph uses is there already
-            value = getattr(unwrapped(source), name)
-            setattr(model, name, value if inspect.ismethod(value) else copy.deepcopy(value))
-    return model
+    return preserve(prepared, source, options.preserved)

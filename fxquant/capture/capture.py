@@ -2,15 +2,17 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Node
 
 from fxquant.capture import export, symbolic
 from fxquant.capture.boundary import Boundary, attach_outputs
+from fxquant.capture.exported_gradients import trace_with_gradients
 from fxquant.capture.flat import FlatGraph
 from fxquant.capture.hooks import HookWatch, without_global_hooks
 from fxquant.capture.in_place import isolate_writes
@@ -25,14 +27,14 @@ from fxquant.capture.stale_results import allow_stale_results
 from fxquant.capture.structure import cloned
 from fxquant.capture.symbolic import Effort
 from fxquant.capture.torch_transformers import zero_padded_positions
-from fxquant.capture.twin import copy_model, settle_weights, sibling
+from fxquant.capture.twin import attributes_restored, copy_model, settle_weights, sibling
 from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.core.torch_private.modules import awaits_first_call
 from fxquant.graph.edits import PathChooser, is_constant, module_of
 from fxquant.graph.example import run_example
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.model import Model
-from fxquant.graph.registry import recognise
+from fxquant.graph.registry import is_spelling, recognise
 
 FRONTENDS = {
     "auto": "auto",
@@ -67,12 +69,14 @@ def capture(
     training: bool | None = False,
     is_opaque: IsOpaque = lambda path, module: False,
     copy: bool = True,
+    inlined: Collection[type] | None = None,
 ) -> Captured:
     """A graph that computes what `model` does, around copies of its modules.
 
     With example inputs, the graph is checked, its tensors are recorded and its effects are marked.
     `training` is the mode to capture in; None keeps each module's. `is_opaque` picks modules to keep whole.
     With `copy=False`, `model` must come from `twin.copy_model`, and the graph holds its very modules.
+    With `inlined` too, it keeps `no_grad` blocks, backward hooks, and all custom Functions but those.
     """
     if not isinstance(frontend, str) or frontend not in FRONTENDS:
         raise ConfigError(f'There is no frontend {frontend!r}. Choose "auto", "symbolic" or "export".')
@@ -93,7 +97,7 @@ def capture(
         caches = filled_caches(source, boundary)
 
     def search() -> Captured:
-        ready = _Search(source, boundary, is_opaque, dynamic_shapes, copy)  # its oracle runs the global hooks
+        ready = _Search(source, boundary, is_opaque, dynamic_shapes, copy, inlined)  # runs the global hooks
         with without_global_hooks(), torch.random.fork_rng(devices=[]):
             return ready.run(frontend)
 
@@ -108,16 +112,29 @@ class _Search:
     """Tries front ends in turn, until one gives a graph that is right and shows every layer."""
 
     def __init__(
-        self, source: nn.Module, boundary: Boundary, is_opaque: IsOpaque, dynamic_shapes: Any, copy: bool
+        self,
+        source: nn.Module,
+        boundary: Boundary,
+        is_opaque: IsOpaque,
+        dynamic_shapes: Any,
+        copy: bool,
+        inlined: Collection[type] | None,
     ) -> None:
         self.source, self.boundary, self.is_opaque = source, boundary, is_opaque
-        self.dynamic_shapes, self.copy = dynamic_shapes, copy
+        self.dynamic_shapes, self.copy, self.inlined = dynamic_shapes, copy, inlined
+        self.restore_source: Callable[[], None] = lambda: None
         self.oracle = Oracle(sibling(source), boundary) if boundary.has_example else None
         self.onlookers = self.oracle.hooks.onlookers(source) if self.oracle else []
         self.failures: list[Exception] = []
         self.has_graph = False
 
     def run(self, frontend: str) -> Captured:
+        if self.copy:
+            return self._run(frontend)
+        with attributes_restored(self.source) as self.restore_source:
+            return self._run(frontend)
+
+    def _run(self, frontend: str) -> Captured:
         # A hook that seems to look on may store a value that the model reads later.
         for keep_hooks in (False, True) if self.onlookers and self.copy else (False,):
             fallback = None
@@ -126,6 +143,7 @@ class _Search:
                 if not is_doubtful:
                     break
             if fallback is not None:
+                self.restore_source()
                 self._warn(keep_hooks or self.oracle is None)
                 if self.oracle and not self.source.training:
                     model = sibling(self.source)
@@ -134,7 +152,11 @@ class _Search:
                     guard_layout(fallback.model, model, self.boundary, self.oracle)
                 if self.oracle:
                     allow_stale_results(fallback.model, self.source, self.boundary, self.oracle)
-                if frontend == "auto" and self.failures and (hidden := _hidden_layers(fallback.model)):
+                if (
+                    frontend == "auto"
+                    and self.failures
+                    and (hidden := _hidden_layers(fallback.model, self.is_opaque))
+                ):
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
                     _warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
                 return fallback
@@ -142,6 +164,7 @@ class _Search:
 
     def _graphs(self, frontend: str, keep_hooks: bool) -> Iterator[tuple[Captured, bool]]:
         def fresh_model() -> nn.Module:
+            self.restore_source()
             model = sibling(self.source) if self.copy else self.source
             if self.oracle and not keep_hooks:
                 self.oracle.hooks.remove_onlookers(model)
@@ -174,13 +197,13 @@ class _Search:
             except Exception as error:  # the user's code runs on proxies, and can fail in any way
                 self.failures.append(error)
                 continue
-            yield captured, flat.saw_proxies or bool(_hidden_layers(captured.model))
+            yield captured, flat.saw_proxies or bool(_hidden_layers(captured.model, self.is_opaque))
             if not flat.saw_proxies:
                 return
 
     def _trace(self, model: nn.Module, boundary: Boundary, effort: Effort) -> FlatGraph:
         if self.oracle is not None:
-            return symbolic.trace(model, boundary, self.is_opaque, effort)
+            return symbolic.trace(model, boundary, self.is_opaque, effort, self.inlined)
         # With no example to run, only the trace itself shows which hooks merely look on.
         watch = HookWatch()
         with watch.watching(model):
@@ -192,9 +215,14 @@ class _Search:
         try:
             self._refuse_opaque_modules()
             nested = self.oracle.nested_encoders if self.oracle and self.copy else set()
-            flat, model = export.trace(
-                lambda: zero_padded_positions(fresh_model(), nested), self.boundary, self.dynamic_shapes
-            )
+            if self.inlined is None:
+                flat, model = export.trace(
+                    lambda: zero_padded_positions(fresh_model(), nested), self.boundary, self.dynamic_shapes
+                )
+            else:
+                flat, model = trace_with_gradients(
+                    fresh_model, self.boundary, self.dynamic_shapes, self.inlined
+                )
             captured = self._checked(flat, model, self.boundary, "export")
         except ConfigError:
             raise
@@ -253,12 +281,20 @@ def _refuse_branches_on_state(model: Model) -> None:
             raise CaptureError("its code depends on a buffer that it also updates")
 
 
-def _hidden_layers(model: Model) -> list[str]:
+def _hidden_layers(model: Model, is_opaque: IsOpaque) -> list[str]:
     """The calls that have convs or linears inside but are not one, and need not be kept whole."""
+
+    def stays_whole(node: Node) -> bool:
+        module, origin = module_of(node), facts(node).origin
+        if module is None or origin is None or not facts(node).effect:
+            return False
+        # In train mode, the dropouts inside are enough to give one of torch's transformer layers an effect.
+        return not module.training or is_spelling(type(module)) or is_opaque(origin.path, module)
+
     return [
         name_of(node)
         for node in model.graph.nodes
-        if facts(node).macs and recognise(node) is None and not (facts(node).effect and module_of(node))
+        if facts(node).macs and recognise(node) is None and not stays_whole(node)
     ]
 
 
@@ -274,4 +310,6 @@ def _assemble(flat: FlatGraph, source: nn.Module, boundary: Boundary) -> Model:
     attributes = {renamed[path]: value for path, value in flat.attributes.items()}
     boundary.attach_inputs(flat.graph)
     attach_outputs(flat.graph, flat.output, attributes)
-    return Model.build(flat.graph, attributes, {"stage": "float"}, source.training)
+    return Model.build(
+        flat.graph, attributes, {"stage": "float", "captured_paths": tuple(attributes)}, source.training
+    )

@@ -18,6 +18,7 @@ from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.graph.edits import PathChooser, bypass, module_of, set_attribute, target_of
 from fxquant.graph.example import Behaviour
 from fxquant.graph.facts import facts, inherit, record, tensor_of
+from fxquant.nn.gradients import pause_gradients, resume_gradients
 
 AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _PURE_TWINS = (
@@ -41,6 +42,8 @@ def isolate_writes(
     sharing: dict[Node, list[Node]] = {}  # each node's list of the nodes so far that share its memory
     successor: dict[Node, Node] = {}  # for a written tensor, the node that gives its new value
     writers: list[Node] = []
+    # A write under no_grad leaves its tensor's history alone, where a new tensor would have none.
+    paused_at = -1
 
     def current(node: Node) -> Node:
         while node in successor:
@@ -51,11 +54,14 @@ def isolate_writes(
         behaviour = behaviours[node]
         written = [current(target) for target in behaviour.writes]
         sharing[node] = [node]
+        if node.target in (pause_gradients, resume_gradients):
+            paused_at = position[node] if node.target is pause_gradients else -1
+        is_local = bool(written) and position[written[0]] > paused_at
         if behaviour.impure:
             record(node, effect=True)
         if node.target is augmented and tensor_of(node.args[0]) is None:
             _make_pure(node, paths)
-        elif written and _only_reader(node, written, sharing, position) and _make_pure(node, paths):
+        elif is_local and _only_reader(node, written, sharing, position) and _make_pure(node, paths):
             for user in [user for user in written[0].users if position[user] > position[node]]:
                 user.replace_input_with(written[0], node)
             successor[written[0]] = node

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -13,7 +14,7 @@ from fxquant.graph.facts import name_of, record, tensor_of
 
 _ON_CONSTANTS = (
     *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
-    *(operator.add, operator.sub, operator.mul, operator.neg, operator.and_, operator.or_),
+    *(operator.add, operator.sub, operator.mul, operator.neg, operator.and_, operator.or_, torch.sym_not),
 )
 
 

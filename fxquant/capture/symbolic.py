@@ -3,9 +3,10 @@
 import contextlib
 import enum
 import inspect
+import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,10 +19,14 @@ from fxquant.capture.boundary import Boundary, returned_leaves
 from fxquant.capture.bytecode import answer_that_raises, is_caching
 from fxquant.capture.conditions import require
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME, FlatGraph
+from fxquant.capture.gradients import GradientRecorder, describe_call, finish_graph
 from fxquant.capture.layers import is_layer, layer_settings, reconfigured_layers
 from fxquant.capture.partial_run import PartialRun
 from fxquant.capture.proxies import PACKING, TRACEABLE_BUILTINS, StandIn, packing_kept_whole
 from fxquant.capture.shadowing import shadowed_builtins
+from fxquant.capture.twin import attributes_restored
+from fxquant.core.forks import no_forks
+from fxquant.core.torch_private.autograd import remove_backward_hooks
 from fxquant.core.user_code import current_line
 from fxquant.graph.edits import attribute, named_paths
 
@@ -62,6 +67,8 @@ class _Tracer(Tracer):
         self.looked_up: dict[Node, str] = {}
         """The values that were looked up in a dict or set, each with its line."""
         self.cached: set[Node] = set()
+        self.recorder: GradientRecorder | None = None
+        self.without_gradients: set[Node] = set()
 
     @property
     def records(self) -> bool:
@@ -69,6 +76,8 @@ class _Tracer(Tracer):
         return not self.is_running and threading.get_ident() == self.thread
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
+        if kind == "call_method" and target == "register_hook":
+            return self.recorder and self.recorder.record_hook(*args, **kwargs)
         if inspect.isfunction(target) and target.__module__.startswith(_LIBRARIES):
             count, before = len(self.graph.nodes), (self.saw_proxies, self.follows_sizes, self.undecided)
             self.saw_proxies, self.follows_sizes = False, True
@@ -94,7 +103,12 @@ class _Tracer(Tracer):
                 raise
         if self._is_own(node):
             return self.number(obj, bool)
-        self._require(operator.ne if outcome else operator.eq, obj, 0, current_line())
+        if isinstance(self._ask(lambda run: run.value(node)), bool):
+            # Under torch.export this is a SymBool, which is never equal to a number.
+            holds = obj if outcome else self.create_proxy("call_function", torch.sym_not, (obj,), {})
+            self.create_proxy("call_function", require, (holds, current_line()), {})
+        else:
+            self._require(operator.ne if outcome else operator.eq, obj, 0, current_line())
         return outcome
 
     def number(self, obj: Proxy, kind: type) -> Any:
@@ -155,6 +169,14 @@ class _Tracer(Tracer):
             return obj.size(0)
         return self.create_proxy("call_function", len, (obj,), {}) if self.follows_sizes else len(obj)
 
+    def example_value(self, obj: Proxy) -> Any:
+        """At any effort. It is for what sizes cannot change, such as the number of a call's results."""
+        before, self.follows_sizes = self.follows_sizes, True
+        try:
+            return self._ask(lambda run: run.value(obj.node))
+        finally:
+            self.follows_sizes = before
+
     def _ask(self, question: Callable[[PartialRun], Any]) -> Any:
         if not (self.follows_sizes and self.boundary.has_example):
             return None
@@ -175,6 +197,8 @@ class _Tracer(Tracer):
                 self.graph.erase_node(node)
 
     def proxy(self, node: Node) -> Proxy:
+        if self.recorder and node not in self.scopes and not self.recorder.tracks_gradients:
+            self.without_gradients.add(node)
         self.scopes.setdefault(node, self.paths[-1])
         return StandIn(node, self)
 
@@ -215,38 +239,56 @@ class _Tracer(Tracer):
         return run, [self.create_proxy("placeholder", f"leaf_{index}", (), {}) for index in range(count)]
 
 
-@contextlib.contextmanager
-def _attributes_restored(model: nn.Module) -> Iterator[None]:
-    """`forward` may leave proxies in its modules, and a model for training is traced again."""
-    tables: list[Any] = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
-    saved = [(table, table.copy()) for table in tables]
-    try:
-        yield
-    finally:
-        for table, before in saved:
-            if isinstance(table, list):
-                table[:] = before
-                continue
-            constants = {
-                key: value for key, value in table.items() if str(key).startswith("_tensor_constant")
-            }
-            table.clear()
-            table.update(before | constants)
+class _Recorder(GradientRecorder):
+    def __init__(self, tracer: _Tracer, inlined: Collection[type]) -> None:
+        super().__init__(inlined)
+        self.tracer = tracer
+
+    def record_call(self, module: nn.Module, args: Any, kwargs: Any, compute: Callable[[], Any]) -> Any:
+        root = self.tracer.root
+        path = next(path for n in itertools.count() if not hasattr(root, path := f"autograd_{n}"))
+        root.add_module(path, module)
+        result = self.tracer.create_proxy("call_module", path, args, kwargs)
+        describe_call(result.node, module, self.tracer.paths[-1])
+        example = self.tracer.example_value(result)
+        return tuple(result[i] for i in range(len(example))) if isinstance(example, tuple) else result
 
 
 def trace(
-    model: nn.Module, boundary: Boundary, is_opaque: Callable[[str, nn.Module], bool], effort: Effort
+    model: nn.Module,
+    boundary: Boundary,
+    is_opaque: Callable[[str, nn.Module], bool],
+    effort: Effort,
+    inlined: Collection[type] | None = None,
 ) -> FlatGraph:
+    """Unless `inlined` is None, the graph keeps what `GradientRecorder` records."""
     tracer = _Tracer(boundary, is_opaque, effort)
+    recorder = tracer.recorder = None if inlined is None else _Recorder(tracer, inlined)
     with (
+        no_forks(),
         ONE_TRACER_AT_A_TIME,
         shadowed_builtins(model, TRACEABLE_BUILTINS),
         packing_kept_whole(),
-        _attributes_restored(model),
+        attributes_restored(model),
     ):
-        graph = tracer.trace(model)
+        for module in _traced_modules(model, "", is_opaque):
+            # torch would look for a tensor inside a proxy for ever, to hang a hook on.
+            recorder.take_over_hooks(module) if recorder else remove_backward_hooks(module)
+        with recorder.recording() if recorder else contextlib.nullcontext():
+            graph = tracer.trace(model)
+        attributes = {path: attribute(model, path) for path in named_paths(graph)}
     for node in graph.nodes:  # with this mark, generated code would register the call with every later tracer
         node.meta.pop("is_wrapped", None)
-    attributes = {path: attribute(model, path) for path in named_paths(graph)}
-    return FlatGraph(graph, attributes, tracer.scopes, tracer.output, saw_proxies=tracer.saw_proxies)
+    flat = FlatGraph(graph, attributes, tracer.scopes, tracer.output, saw_proxies=tracer.saw_proxies)
+    if recorder:
+        finish_graph(flat, tracer.without_gradients)
+    return flat
+
+
+def _traced_modules(
+    module: nn.Module, path: str, is_opaque: Callable[[str, nn.Module], bool]
+) -> Iterator[nn.Module]:
+    yield module
+    for name, child in module.named_children():
+        if not (is_opaque(inner := f"{path}.{name}".lstrip("."), child) or is_layer(child)):
+            yield from _traced_modules(child, inner, is_opaque)

@@ -8,7 +8,7 @@ import operator
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -73,6 +73,33 @@ def copy_model(model: nn.Module) -> nn.Module:
 def sibling(model: nn.Module) -> nn.Module:
     """A copy with state of its own, which shares `model`'s parameters."""
     return _copied(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+@contextlib.contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """`forward` may leave a front end's stand-ins in its modules, and a model for training is captured again.
+
+    Gives a function that restores the attributes at once.
+    """
+    tables: list[Any] = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
+    saved = [(table, table.copy()) for table in tables]
+
+    def restore() -> None:
+        for table, before in saved:
+            if isinstance(table, list):
+                table[:] = before
+                continue
+            constants = {
+                key: value for key, value in table.items() if str(key).startswith("_tensor_constant")
+            }
+            table.clear()
+            table.update(before | constants)
+
+    try:
+        yield restore
+    finally:
+        restore()
 
 
 def _without_wrappers(module: nn.Module, done: dict[nn.Module, nn.Module]) -> nn.Module:

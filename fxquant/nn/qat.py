@@ -15,10 +15,13 @@ from fxquant.observers.torch_switches import PassesForConvBn, Switchable
 
 
 class FunctionalNorm(nn.Module):
-    """A batch norm that the model spelled as a function, around the model's own tensors."""
+    """A batch norm that the model spelled as a function, around the model's own tensors.
+
+    `scope` is the path of the float module whose code that was.
+    """
 
     def __init__(
-        self, tensors: Mapping[str, torch.Tensor | None], eps: float, momentum: float | None
+        self, tensors: Mapping[str, torch.Tensor | None], eps: float, momentum: float | None, scope: str
     ) -> None:
         super().__init__()
         for name, tensor in tensors.items():
@@ -26,7 +29,7 @@ class FunctionalNorm(nn.Module):
                 self.register_parameter(name, tensor)
             else:
                 self.register_buffer(name, tensor)
-        self.eps, self.momentum = eps, momentum or 0.1
+        self.eps, self.momentum, self.scope = eps, momentum or 0.1, scope
         self.learns_statistics = False
         """Whether the model's own code uses each batch's statistics in train mode."""
 

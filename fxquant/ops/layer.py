@@ -13,6 +13,8 @@ from fxquant.kernels.steps import Weight
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 
+_DETACH = ("detach", torch.detach, torch.ops.aten.detach.default)
+
 
 class LayerOp(KernelOp):
     """Once a graph is normalised, each call with a constant weight is a plain torch module of its own."""
@@ -105,7 +107,7 @@ def as_parameter(value: torch.Tensor, source: Node) -> nn.Parameter:
     """A constant's value as a parameter, which is trained only if what it was computed from is."""
     if isinstance(value, nn.Parameter):
         return value
-    is_trained = any(parameter.requires_grad for parameter in parameters_behind(source))
+    is_trained = any(parameter.requires_grad for parameter in parameters_behind(source, detached=False))
     is_dense = value.is_contiguous() or (value.dim() == 4 and value.movedim(1, -1).is_contiguous())
     return nn.Parameter(value.detach() if is_dense else value.detach().contiguous(), is_trained)
 
@@ -115,10 +117,13 @@ def is_weight_for(x: Node, other: Node) -> bool:
     return is_constant(other) and bool(parameters_behind(other)) and not is_constant(x)
 
 
-def parameters_behind(constant: Node) -> list[nn.Parameter]:
+def parameters_behind(constant: Node, detached: bool = True) -> list[nn.Parameter]:
+    """Without `detached`, only those that a gradient would reach."""
     found, pending, seen = [], [constant], {constant}
     while pending:
         node = pending.pop()
+        if not detached and (node.target in _DETACH or (node.target is getattr and node.args[1] == "data")):
+            continue
         if node.op in ("get_attr", "call_module"):
             value = target_of(node)
             found += list(value.parameters()) if isinstance(value, nn.Module) else [value]

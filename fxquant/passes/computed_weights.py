@@ -27,8 +27,8 @@ class ComputedWeights:
             if is_constant(operand) and (parameters := parameters_behind(operand))
         ]
 
-    def warn(self, prepared: Model) -> None:
-        """A parameter that was only transposed or cut up, for one layer, trains as it did."""
+    def warn(self, prepared: Model) -> bool:
+        """Whether it warned. A parameter that was only transposed or cut up, for one layer, trains as it did."""
         modules = ((node, module_of(node)) for node in prepared.graph.nodes)
         layers = {id(node.meta): (node, layer) for node, layer in modules if isinstance(layer, TrainingLayer)}
         kept = set(map(id, prepared.parameters()))
@@ -45,8 +45,9 @@ class ComputedWeights:
                 "They are computed once and then train as plain weights, so a mask, norm or tie no longer holds. "
                 "To keep a mask, apply it to the prepared model's weight after each optimizer step.",
                 FxQuantWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
+        return bool(names)
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -39,6 +39,6 @@ def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset(
             grid = site.qparams() if site.has_range else None
             decisions.roundings[point.name] = Rounding(point, grid, (*layers, *point.readers))
     warn_of_gaps(decisions)
-    for key in ("trains", "training_graph"):
+    for key in ("trains", "training_graph", "mode_graphs"):
         model.meta.pop(key, None)
     return apply_decisions(model, replace(plan, groups=groups), decisions)
