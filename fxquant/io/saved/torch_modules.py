@@ -138,6 +138,9 @@ def _construct(data: dict[str, Any], most_layers: int) -> nn.Module:
     """`most_layers` bounds the one argument that costs time and memory even on the meta device."""
     require(expect(str, data["module"]) in CLASSES, f"{data['module']!r} is not on the allow-list")
     cls, arguments = CLASSES[data["module"]], expect(dict, data["arguments"])
+    if arguments.get("affine") is False and "bias" not in argument_names(cls):
+        # Newer versions of torch give norms a `bias` argument, which means nothing without `affine`.
+        arguments = {name: item for name, item in arguments.items() if name != "bias"}
     require(arguments.keys() <= set(argument_names(cls)), f"its class does not take {sorted(arguments)}")
     require(expect(int, arguments.get("num_layers", 0)) <= most_layers, "it has more layers than tensors")
     with warnings.catch_warnings(action="ignore"):  # the user saw them when the float model was built
