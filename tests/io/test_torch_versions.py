@@ -35,7 +35,7 @@ class Sequences(nn.Module):
 
 def write(path):
     torch.manual_seed(0)
-    model, example, x = Sequences().eval(), torch.randn(8, 2, 9), torch.randn(3, 2, 7)
+    model, example, x = Sequences().eval(), torch.randn(64, 2, 9), torch.randn(3, 2, 7)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, TemporaryDirectory() as folder:
         for frontend in FRONTENDS:
             prepared = prepared_on(model, (example,), frontend=frontend)

@@ -32,7 +32,7 @@ def export_settings() -> Iterator[None]:
     FakeTensor.contiguous = _contiguous  # type: ignore[method-assign, assignment]
     FakeTensor.data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore[assignment, attr-defined]
     try:
-        with shapes.patch(backed_size_oblivious=True), _pool_sizes_without_guards():  # type: ignore[attr-defined]
+        with shapes.patch(backed_size_oblivious=True), _sizes_by_formula():  # type: ignore[attr-defined]
             yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = before
@@ -40,23 +40,44 @@ def export_settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _pool_sizes_without_guards() -> Iterator[None]:
-    """With `ceil_mode`, torch asks whether the last window starts in the padding, which would refuse sizes."""
-    from torch import _meta_registrations as shapes
+def _sizes_by_formula() -> Iterator[None]:
+    """Two of torch's rules for sizes, as formulas that hold for every size."""
+    from torch import _meta_registrations as pools
+    from torch._subclasses import fake_impls as slices
 
-    original = shapes.pooling_output_shape_pad_lr
+    pooled_length, slice_bound = pools.pooling_output_shape_pad_lr, slices._compute_slice_index
 
-    def size(length: Any, kernel: int, left: int, right: int, stride: int, dilation: int, ceil: bool) -> Any:
-        # Only then can the answer vary, and then there is a window for every start before the right padding.
-        if ceil and stride + right > dilation * (kernel - 1) + 1:
-            return (length + left + stride - 1) // stride
-        return original(length, kernel, left, right, stride, dilation, ceil)
+    def any_slice_bound(size: Any, index: Any) -> Any:
+        return _clamped(size, index) if (known := slice_bound(size, index)) is None else known
 
-    shapes.pooling_output_shape_pad_lr = size
+    pools.pooling_output_shape_pad_lr, slices._compute_slice_index = _pooled_length, any_slice_bound  # type: ignore[assignment]
     try:
         yield
     finally:
-        shapes.pooling_output_shape_pad_lr = original
+        pools.pooling_output_shape_pad_lr, slices._compute_slice_index = pooled_length, slice_bound
+
+
+def _pooled_length(
+    length: Any, kernel: int, left: int, right: int, stride: int, dilation: int, ceil: bool
+) -> Any:
+    """torch asks whether the last window starts in the padding, and 2.10 whether the stride divides the length.
+
+    Either answer would become a condition that refuses other sizes.
+    """
+    span = dilation * (kernel - 1) + 1
+    # Only then can the last window start in the padding, and then there is one for every start before that.
+    if ceil and stride + right > span:
+        return (length + left + stride - 1) // stride
+    return (length + left + right - span + (stride - 1 if ceil else 0)) // stride + 1
+
+
+def _clamped(size: Any, index: Any) -> Any:
+    """Where a slice's bound may lie outside the axis, torch 2.10 takes the result's size to depend on data."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if statically_known_true(index >= 0):
+        return torch.sym_min(index, size)
+    return size - torch.sym_min(-index, size) if statically_known_true(index < 0) else None
 
 
 @contextlib.contextmanager
