@@ -33,7 +33,7 @@ def test_pixels_become_planes(check, planes):
     check(round_trip(Quant(0.01, 100)), {}, *([image] for image in images))
 
 
-def test_nan_is_left_to_the_portable_backend(target):
+def test_a_kernel_gives_up_on_nan(target):
     segment = segment_for(round_trip(Quant(0.1, 3)), {}, target)
     for position in (0, 70, 20000):
         x = torch.zeros(20001)

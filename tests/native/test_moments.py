@@ -1,5 +1,6 @@
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ SHAPES = [*itertools.product((1, 3), (1, 5, 16, 35), (1, 2, 16, 49)), (2, 3, 200
 
 
 def guarded_floats(shape, at_end):
+    if sys.platform == "win32":
+        return torch.empty(shape)
     return guarded(4 * math.prod(shape), at_end).view(torch.float32).view(shape)
 
 

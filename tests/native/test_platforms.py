@@ -78,8 +78,9 @@ def test_asking_for_plain_code_gives_no_warning(monkeypatch, fresh_choice):
 def test_code_for_windows_loads_and_runs_under_its_calling_convention():
     """LLVM ends the process if it cannot load an object, or find a function that the code calls."""
     run_python("""
-        from fxquant.kernels.native import NativeSegment, current_target
-        from fxquant.kernels.native.codegen import PTR, jit
+        import ctypes
+        from fxquant.kernels.native import current_target
+        from fxquant.kernels.native.codegen import I64, PTR, jit
         from fxquant.kernels.portable import PortableSegment
         from tests.native.guarded import GuardedSide
         from tests.native.test_segment import network
@@ -100,4 +101,19 @@ def test_code_for_windows_loads_and_runs_under_its_calling_convention():
         windows = type("OnWindows", (type(current_target()),), {"triple": "x86_64-pc-windows-msvc"})()
         x = torch.randn(1, 3, 33, 40)
         assert torch.equal(FromLinux(*network(), windows, True)([x])[0], PortableSegment(*network())([x])[0])
+
+        def large_frame(k):
+            slot = k.stack(40000) + k.integer("number")
+            k.store(k.integer("number"), slot)
+            k.store(k.assign(I64, f"load volatile i64, {slot}"), k.scratch)
+
+        assert "probe_stack" in jit.assembly(windows, large_frame).partition("fxquant_large_frame:")[2]
+        routine, result = jit.compile_routine(windows, large_frame, ()), ctypes.c_int64()
+        words = bridge.bind({"kernel": routine.bind({"number": 7})})
+        call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(bridge.address)
+        call(words.buffer_info()[0] + 8, 0, 0, 0, ctypes.addressof(result))
+        assert result.value == 7
+
+        with pytest.raises(OSError, match="x86-64 only"):
+            jit.target_machine(type("OnArm", (type(windows),), {"triple": "aarch64-pc-windows-msvc"})())
     """)

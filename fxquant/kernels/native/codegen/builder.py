@@ -229,13 +229,14 @@ class Builder(Instructions):
         flag = (self._roots if roots is None else roots) + 8 * NAN_FLAG
         self.lines.append(f"store atomic i64 1, {flag} monotonic, align 8")
 
-    def module(self, name: str) -> str:
-        """The finished text."""
+    def module(self, name: str, preamble: str = "", attribute: str = "") -> str:
+        """The finished text. The function gets `attribute` besides its usual ones."""
         for lanes, seen in self._nans.items():
             found = seen.value.differs(0)
             with self.when(self.any(found) if lanes else found):
                 self.give_up()
         # Without the width, LLVM splits 512-bit vectors on CPUs that it thinks prefer 256.
-        attributes = f'nounwind "min-legal-vector-width"="{32 * self.lanes}"'
+        attributes = f'nounwind "min-legal-vector-width"="{32 * self.lanes}" {attribute}'
         header = f"define void @{name}({', '.join(map(str, self._parameters))}) {attributes} {{"
-        return "\n".join([*self.declarations.values(), header, *self._entry, *self.lines, "ret void", "}"])
+        body = [*self._entry, *self.lines, "ret void"]
+        return "\n".join([preamble, *self.declarations.values(), header, *body, "}"])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fxquant.core.forks import hold_during_forks, no_forks
+from fxquant.kernels.native.codegen import windows
 from fxquant.kernels.native.codegen.builder import ArgumentKind, Builder
 from fxquant.kernels.native.codegen.residency import release_compiler
 
@@ -40,13 +41,9 @@ def llvm() -> Any:
     return binding
 
 
-def loadable_triple(triple: str) -> str:
-    """MCJIT aborts on Windows' own object format. With ELF objects, the code still follows Windows' ABI."""
-    return f"{triple}-elf" if "-windows-" in triple else triple
-
-
 def target_machine(target: "Target") -> Any:
-    machine = llvm().Target.from_triple(loadable_triple(target.triple or llvm().get_process_triple()))
+    triple = target.triple or llvm().get_process_triple()
+    machine = llvm().Target.from_triple(windows.elf_triple(triple) if windows.is_windows(triple) else triple)
     features = ",".join(f"+{feature}" for feature in target.features + target.tuning)
     return machine.create_target_machine(
         cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
@@ -65,7 +62,8 @@ def optimized(target: "Target", generator: Generator, options: tuple[Hashable, .
     builder = Builder(target)
     generator(builder, *options)
     machine = _shared_machine(target)
-    module = llvm().parse_assembly(builder.module(symbol(generator)))
+    additions = windows.stack_probe() if windows.is_windows(machine.triple) else ()
+    module = llvm().parse_assembly(builder.module(symbol(generator), *additions))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm().create_new_module_pass_manager()
