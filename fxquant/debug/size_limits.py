@@ -51,7 +51,7 @@ def _conditions(graph: Graph) -> Iterator[tuple[Term, list[str], str]]:
             yield from ((term, [name for name, _, _ in args[1]], line) for term, line in args[2])
         elif node.target in (require, python_assert) and args and _is_about_sizes(args[0]):
             reader = _TermReader()
-            line = args[1] if len(args) > 1 and isinstance(args[1], str) else ""
+            line = args[1] if node.target is require and len(args) > 1 and isinstance(args[1], str) else ""
             yield reader.term(args[0]), reader.names, line
 
 
