@@ -194,7 +194,7 @@ def _adaptive_pool(step: steps.AdaptiveAvgPool, mask: Mask, reach: Reach) -> Mas
 
 @_rule(steps.Mean, steps.Reduce)
 def _reduce(step: steps.Mean | steps.Reduce, mask: Mask, reach: Reach) -> Mask:
-    return np.logical_or.reduce(mask, step.axes, keepdims=step.keepdim)
+    return _any(mask, step.axes) if step.keepdim else _any(mask, step.axes).squeeze(step.axes)
 
 
 @_rule(steps.Softmax)
@@ -293,7 +293,7 @@ def _attention(step: steps.Attention, query: Mask, reach: Reach) -> Mask:
         return _any(query, -1) | _causally_reached(step, _any(key, -1), value, reach)
     masks = [np.broadcast_to(mask, np.broadcast_shapes(mask.shape, (1, 1))) for mask in masks]
     if step.causal:
-        past = np.tri(*(reach.shapes[name][-2] for name in step.inputs[:2]), dtype=bool)
+        past = np.tri(*(reach.shapes[name][-2] for name in step.inputs[:2]), dtype=np.bool_)
         masks = [mask & past for mask in masks]
     rows = [_any(part, -1) for part in (query, *masks)]
     return functools.reduce(np.logical_or, rows, _any(key, (-2, -1)) | _any(value, -2))
@@ -318,7 +318,8 @@ def _causally_reached(step: steps.Attention, key: Mask, value: Mask, reach: Reac
     ]
     for probe, mask in zip(probes[1:], (key, value), strict=True):
         np.copyto(probe, math.nan, where=mask)
+    queries, keys, values = map(torch.from_numpy, probes)
     with torch.autocast("cpu", enabled=False):
-        result = F.scaled_dot_product_attention(*map(torch.from_numpy, probes), is_causal=True)
+        result = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
     # On short rows torch turns scores that are all NaN into zeros. The first key is every query's.
     return np.isnan(result.numpy()) | _part(key, -2, 0, 1)

@@ -89,7 +89,7 @@ def _follow(program: Program, reach: Reach) -> Mapping[str, Mask]:
 def _array_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> np.ndarray:
     """A value of the plan, as the bits of its elements."""
     size = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_char * size).from_address(address)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
     return np.ndarray(shape, np.uint8 if itemsize == 1 else np.int32, memory, 0, strides)
 
 

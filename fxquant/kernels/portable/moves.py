@@ -44,7 +44,7 @@ def _interpolate(step: steps.Interpolate, frame: Frame) -> torch.Tensor:
 def linear_neighbours(step: steps.Interpolate, shapes: Mapping[str, Shape]) -> list[tuple[torch.Tensor, ...]]:
     """Per spatial axis, the inputs before and after each output, and the second one's weight."""
     shift, lengths = 0.0 if step.align_corners else 0.5, shapes[step.inputs[0]][2:]
-    axes = []
+    axes: list[tuple[torch.Tensor, ...]] = []
     for ratio, n, m in zip(
         geometry.linear_ratios(step, shapes), lengths, shapes[step.output][2:], strict=True
     ):

@@ -101,10 +101,11 @@ def attend(k: Builder, storages: tuple[Storage, ...]) -> None:
             start = y.pointer + y_at + (first + row) * k.integer("y_pitch")
             for feature, valid in k.vectors(features):
                 total = k.load(F32.x(k.lanes), sums + row * sum_pitch + feature * 4)
-                result = total * k.load(F32, inverses + row * 4)
-                # Even as a float: which queries a NaN value reaches under a causal mask is torch's to say.
-                k.flag_nan(result)
-                y.store(result, start + feature * y.itemsize, feature, valid, may_be_nan=False)
+                y.store(total * k.load(F32, inverses + row * 4), start + feature * y.itemsize, feature, valid)
+        # A NaN value is in every row of this block, whereas torch has blocks of its own under a causal mask.
+        with k.when(is_causal):
+            for feature, valid in k.vectors(features):
+                k.flag_nan(k.load_first(F32.x(k.lanes), sums + feature * 4, valid))
 
 
 def _in_groups(view: View, groups: int) -> View:
