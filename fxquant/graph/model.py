@@ -15,6 +15,7 @@ from fxquant.graph.modes import OwnModes, by_mode, mode_graphs, running_graph
 from fxquant.graph.ownership import own_weakly
 from fxquant.graph.sharing import drop_repeats
 from fxquant.graph.state import check_keys, check_parts
+from fxquant.graph.training_state import drop_training_aliases
 
 
 class Model(OwnModes, GraphModule):
@@ -111,6 +112,8 @@ class Model(OwnModes, GraphModule):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         # torch calls this before it loads any part, and also when the model lies inside another.
+        if self.meta.get("trains"):
+            drop_training_aliases(self, state_dict, prefix)
         check_parts(self, state_dict, prefix, whole=self.meta.get("stage") == "lowered")
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
