@@ -98,5 +98,6 @@ def test_links_scripts_and_make_targets_exist(page):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists()
     for file in re.findall(r"(?<![\w/])(?:examples|fxquant|tests)/[\w/.]*\w", text):
         assert (ROOT / file).exists()
-    for name in re.findall(r"(?:^|`)make ([\w-]+)", text, re.M):
-        assert f"\n{name}:" in (ROOT / "Makefile").read_text()
+    rules = re.findall(r"^([\w%-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for name in re.findall(r"(?:^|`)make ([\w.-]+)", text, re.M):
+        assert any(re.fullmatch(rule.replace("%", r"[\d.]+"), name) for rule in rules)
