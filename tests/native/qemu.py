@@ -19,7 +19,7 @@ import torch
 from fxquant.kernels.native.codegen import jit
 from fxquant.kernels.native.memory import LINE, SLACK, round_up
 from fxquant.kernels.native.targets.neon_dot import NeonDot
-from fxquant.kernels.native.threads import work
+from fxquant.kernels.native.threads import Job, work
 from tests.native.guarded import CANARY, GuardedSide
 
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
@@ -123,10 +123,8 @@ class QemuSide(GuardedSide):
             return call(launch.words[0], table + 24, roots, 0, launch.tasks, state + LINE)
         with self._placing():
             worker = self._resources.routine(work)
-        nothing_watched = self._put(bytes(8))
-        fields = self._put(
-            array("q", [table, roots, state, nothing_watched, 0, 0, 1, 1, LINE, LINE]).tobytes()
-        )
+        job = self._put(array("q", Job(table, 1, 1, 0, LINE, LINE, inputs=0, outputs=0)).tobytes())
+        fields = self._put(array("q", [roots, job, state, 0, 0]).tobytes())
         return call(worker.address, 0, 1, fields)
 
     def _execute(self, copies):

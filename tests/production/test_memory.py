@@ -65,12 +65,12 @@ def no_collector():
 
 def test_a_burst_on_many_threads_leaves_one_bounded_pool(blocks, monkeypatch):
     model = converted_on(nn.Sequential(conv(1, 64), conv(64, 1)).eval(), (image(1),), backend="native")
-    large, together, watch_list = image(1, 256, 256, batch=1), threading.Barrier(6), segment.watch_list
+    large, together, roots_of = image(1, 256, 256, batch=1), threading.Barrier(6), segment.roots_of
     expected = model(large)
     (block,) = scratch.ScratchPool.shared()._idle
     monkeypatch.setattr(scratch, "_KEPT", block.touched * 3 // 2)
     del block
-    monkeypatch.setattr(segment, "watch_list", lambda inputs: (together.wait(60), watch_list(inputs))[1])
+    monkeypatch.setattr(segment, "roots_of", lambda *parts: (together.wait(60), roots_of(*parts))[1])
     with ThreadPoolExecutor(6) as pool:
         assert all(torch.equal(result, expected) for result in pool.map(model, [large] * 6))
         assert (blocks.count, len(blocks.sizes)) == (6, 1)

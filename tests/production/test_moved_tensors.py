@@ -42,8 +42,8 @@ MOVES = """
 
         def in_flight(action, module=segment):
             '''Acts as another thread could: when a call has taken its addresses, and is about to use them.'''
-            original = module.watch_list
-            return mock.patch.object(module, "watch_list", lambda inputs: (action(), original(inputs))[1])
+            original = module.roots_of
+            return mock.patch.object(module, "roots_of", lambda *parts: (original(*parts), action())[0])
 """
 
 

@@ -11,7 +11,7 @@ from fxquant.kernels.native.codegen.builder import NAN_FLAG
 from fxquant.kernels.native.codegen.jit import compile_routine
 from fxquant.kernels.native.memory import ARENA, Address, ceil_div
 from fxquant.kernels.native.targets import Target
-from fxquant.kernels.native.threads import Runner, state_layout, watch_list
+from fxquant.kernels.native.threads import Job, Runner, roots_of, state_layout
 
 _NEUTRAL = (math.inf, -math.inf, 0.0, 0.0)
 _TASK_ELEMENTS = 8192
@@ -90,11 +90,10 @@ class Moments:
         words = self._routines[inner == 1].bind({**sizes, **pointers, "results": parts * channels})
         reduced = self._result(parts, channels)
         workers, layout = min(torch.get_num_threads(), tasks), state_layout(1, 0)
-        roots = array("q", [0, 0, 0, blocks.data_ptr(), reduced.__array_interface__["data"][0]])
-        buffers = roots, array("q", [16, tasks]) + words, array("b", bytes((workers + 1) * layout[0]))
-        watched = watch_list([blocks])
-        addresses = [buffer.buffer_info()[0] for buffer in buffers]
-        self._runner.run(*addresses, 1, watched.buffer_info()[0], workers, *layout)
+        table, state = array("q", [16, tasks]) + words, array("b", bytes((workers + 1) * layout[0]))
+        job = array("q", Job(table.buffer_info()[0], 1, workers, 0, *layout, inputs=1, outputs=1))
+        roots = roots_of(state.buffer_info()[0], [blocks], [reduced.__array_interface__["data"][0]])
+        self._runner.run(roots.buffer_info()[0], job.buffer_info()[0])
         if roots[NAN_FLAG]:
             return None
         np.sqrt(reduced[3], out=reduced[3])

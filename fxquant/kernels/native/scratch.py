@@ -39,7 +39,8 @@ class ScratchPool:
     def __init__(self) -> None:
         self._idle: collections.deque[Block] = collections.deque()
         """The one that was used last, and may still be in the cache, is on the right."""
-        self._in_use: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        """Idle or in use."""
 
     @staticmethod
     def shared() -> "ScratchPool":
@@ -56,7 +57,7 @@ class ScratchPool:
         if block is None or block.capacity < size:
             del block  # So that the two are never held at once.
             block = Block(size)
-        self._in_use.add(block)
+            self._blocks.add(block)
         return block
 
     def give_back(self, block: Block, size: int) -> None:
@@ -65,9 +66,10 @@ class ScratchPool:
             block.touched = size
         if 4 * size + _SMALL >= block.touched:
             block.last_needed = now
-        self._in_use.discard(block)
         if block.touched <= _KEPT and now - block.last_needed <= _STALE_SECONDS:
             idle.append(block)
+        else:
+            self._blocks.discard(block)
         if len(idle) > 1:
             self._trim(now)
 
@@ -75,6 +77,6 @@ class ScratchPool:
         idle = self._idle
         with contextlib.suppress(IndexError):  # Other threads have taken the rest.
             while now - idle[0].last_needed > _STALE_SECONDS or (
-                not self._in_use and sum(block.touched for block in idle.copy()) > _KEPT
+                len(idle) >= len(self._blocks) and sum(block.touched for block in idle.copy()) > _KEPT
             ):
-                idle.popleft()
+                self._blocks.discard(idle.popleft())

@@ -18,13 +18,14 @@ from fxquant.kernels.native.memory import SLACK, View, round_up
 from fxquant.kernels.native.plan import Plan
 from fxquant.kernels.native.scratch import ScratchPool
 from fxquant.kernels.native.targets import Target, current_target
-from fxquant.kernels.native.threads import Runner, state_layout, watch_list
+from fxquant.kernels.native.threads import Job, Runner, roots_of, state_layout
 from fxquant.kernels.program import Constants, Program
 
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
 _PLANS_KEPT = 384
+_CPU = torch.device("cpu")
 
 
 class Schedule:
@@ -38,11 +39,15 @@ class Schedule:
             self.table[2 * index] = 8 * (len(self.table) - 2 * index)
             self.table[2 * index + 1] = launch.tasks
             self.table += launch.words
-        self.workers = min(plan.threads, max((launch.tasks for launch in plan.launches), default=1))
+        workers = min(plan.threads, max((launch.tasks for launch in plan.launches), default=1))
         scratch = max((launch.scratch for launch in plan.launches), default=0)
-        self.layout = state_layout(len(plan.launches), scratch + SLACK)
-        self.state_offset = round_up(plan.arena_size, 4096)
-        self.size = self.state_offset + (self.workers + 1) * self.layout[0]
+        pitch, counters = state_layout(len(plan.launches), scratch + SLACK)
+        state, table = round_up(plan.arena_size, 4096), self.table.buffer_info()[0]
+        self.size = state + (workers + 1) * pitch
+        self.job = Job(
+            table, len(self.steps), workers, state, pitch, counters, len(plan.dtypes), len(plan.results)
+        )
+        self.job_words = array("q", self.job)
         self.results = [
             (
                 view.shape,
@@ -104,7 +109,7 @@ class NativeSegment:
         if schedule is None:
             return None
         outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             for shape, strides, dtype in schedule.results
         ]
         return outputs if self._run(schedule, inputs, outputs, seconds, before_range) else None
@@ -118,20 +123,17 @@ class NativeSegment:
         before_range: BeforeRange | None,
     ) -> bool:
         block = self._scratch.take(schedule.size)
-        arena, table = block.address, schedule.table.buffer_info()[0]
-        roots = array("q", [0, 0, arena, *map(torch.Tensor.data_ptr, inputs + outputs)])
-        watched = watch_list(inputs)
-        run, where, state = self._runner.run, roots.buffer_info()[0], arena + schedule.state_offset
-        rest = watched.buffer_info()[0], schedule.workers, *schedule.layout
+        roots = roots_of(block.address, inputs, map(torch.Tensor.data_ptr, outputs))
         if seconds is None and before_range is None:
-            run(where, table, state, len(schedule.steps), *rest)
+            self._runner.run(roots.buffer_info()[0], schedule.job_words.buffer_info()[0])
         else:
             for index, step in enumerate(schedule.steps):
                 start = time.perf_counter()
                 if before_range and (measured := schedule.measured[index]):
                     value, view = measured
                     before_range(value, view, roots[view.address.root] + view.address.offset)
-                run(where, table + 16 * index, state, 1, *rest)
+                alone = array("q", schedule.job._replace(table=schedule.job.table + 16 * index, launches=1))
+                self._runner.run(roots.buffer_info()[0], alone.buffer_info()[0])
                 if seconds is not None:
                     name = self._flow.kernels[step].step.name
                     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start

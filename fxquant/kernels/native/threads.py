@@ -13,8 +13,9 @@ import ctypes
 import functools
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -47,19 +48,40 @@ def _system_functions() -> dict[str, int | None]:
     return {role: ctypes.cast(function, ctypes.c_void_p).value for role, function in functions.items()}
 
 
-def watch_list(inputs: Sequence[torch.Tensor]) -> "array[int]":
-    """The number of inputs, then a word for each whose address is its handle. `roots` says where they lay."""
-    return array("q", [len(inputs), *map(handle_target, inputs)])
+def roots_of(arena: int, inputs: Sequence[torch.Tensor], outputs: Iterable[int]) -> "array[int]":
+    """A call's `roots`, given its outputs' addresses. After them come the words that the inputs' handles point to."""
+    return array(
+        "q", [0, 0, arena, *map(torch.Tensor.data_ptr, inputs), *outputs, *map(handle_target, inputs)]
+    )
 
 
-def _check_inputs(k: Builder, roots: Value, watched: Value, get_data_ptr: Value) -> None:
-    address = k.stack(8)
-    with k.loop(1, k.load(I64, watched) + 1) as number:
-        status = k.call(get_data_ptr.name, I32, watched + 8 * number, address)
-        with k.when(
-            status.differs(0) | k.load(I64, address).differs(k.load(I64, roots + 8 * (ARENA + number)))
-        ):
+class Job(NamedTuple):
+    """What all calls of one plan have in common."""
+
+    table: int
+    """The address of two words for each launch: the distance from there to its bound routine, and its tasks."""
+    launches: int
+    workers: int
+    state: int
+    """Where the workers' state begins in the arena."""
+    pitch: int
+    counters: int
+    """These two are those of `state_layout`."""
+    inputs: int
+    outputs: int
+
+
+def _check_inputs(k: Builder, roots: Value, job: Value, get_data_ptr: Value) -> None:
+    inputs, outputs = _fields(k, job, "inputs outputs")
+    address, first = k.stack(8), roots + 8 * (ARENA + 1)
+    with k.loop(0, inputs) as index:
+        status = k.call(get_data_ptr.name, I32, first + (inputs + outputs + index) * 8, address)
+        with k.when(status.differs(0) | k.load(I64, address).differs(k.load(I64, first + index * 8))):
             k.give_up(roots)
+
+
+def _fields(k: Builder, job: Value, names: str) -> list[Value]:
+    return [k.load(I64, job + 8 * Job._fields.index(name)) for name in names.split()]
 
 
 def _read(k: Builder, counter: Value) -> Value:
@@ -74,13 +96,12 @@ def work(k: Builder) -> None:
     """The callback of `torch_parallel_for`, whose first two parameters are a range of workers."""
     worker = k.assign(I64, "ptrtoint ptr %words to i64")
     (call,) = k.parameters(PTR)
-    table, roots, state, watched, yield_thread, get_data_ptr = (
-        k.load(PTR, call + 8 * field) for field in range(6)
-    )
-    launches, workers, pitch, counters = (k.load(I64, call + 8 * field) for field in range(6, 10))
+    roots, job, state, yield_thread, get_data_ptr = (k.load(PTR, call + 8 * field) for field in range(5))
+    first_entry, launches, workers, pitch, counters = _fields(k, job, "table launches workers pitch counters")
+    table = k.as_pointer(first_entry)
     scratch = state + (worker + 1) * pitch + counters
     with k.loop(0, launches) as launch:
-        _check_inputs(k, roots, watched, get_data_ptr)
+        _check_inputs(k, roots, job, get_data_ptr)
         entry = table + 16 * launch
         bound, tasks = entry + k.load(I64, entry), k.load(I64, entry + 8)
         done, finished = state + 8 * launch, k.variable(0)
@@ -110,12 +131,11 @@ def work(k: Builder) -> None:
 
 def start(k: Builder) -> None:
     """Clears the counters, and runs `work` on every worker."""
-    table, state, launches, watched, workers, pitch, counters = k.parameters(
-        PTR, PTR, I64, PTR, I64, I64, I64
-    )
-    roots = Value(k, PTR, "%roots")
+    (job,), roots = k.parameters(PTR), Value(k, PTR, "%roots")
+    launches, workers, offset, pitch = _fields(k, job, "launches workers state pitch")
+    state = k.load(PTR, roots + 8 * ARENA) + offset
     yield_thread, get_data_ptr = map(k.as_pointer, k.integers("yield_thread get_data_ptr"))
-    fields = table, roots, state, watched, yield_thread, get_data_ptr, launches, workers, pitch, counters
+    fields = roots, job, state, yield_thread, get_data_ptr
     call = k.stack(8 * len(fields))
     for index, field in enumerate(fields):
         k.store(field, call + 8 * index)
@@ -125,7 +145,7 @@ def start(k: Builder) -> None:
     status = k.call(k.as_pointer(k.integer("parallel_for")).name, I32, zero, workers, one, callback, call)
     with k.when(status.differs(0)):
         k.give_up()
-    _check_inputs(k, roots, watched, get_data_ptr)
+    _check_inputs(k, roots, job, get_data_ptr)
 
 
 def scratch_tag(k: Builder) -> Value:
@@ -150,6 +170,6 @@ class Runner:
         arguments = {**_system_functions(), "work": self._routines[1].address}
         address, *words = self._routines[0].bind(arguments)
         words_array = (ctypes.c_int64 * len(words))(*words)
-        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 8)(address)
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address)
         self.run = functools.partial(function, words_array)
-        """Takes roots, the table, the workers' state, launches, a `watch_list`, workers and `state_layout`."""
+        """Takes the addresses of `roots_of` and of a `Job`, as 64-bit words."""
