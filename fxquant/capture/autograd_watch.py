@@ -81,7 +81,7 @@ class AutogradWatch(TorchFunctionMode):
         return {"forward": forward} if takes_context else {"forward": forward, "setup_context": setup_context}
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         home = subclass.__module__
         if home.startswith(_TORCHS_FOR_USERS) or not home.startswith(("torch.", "fxquant.")):

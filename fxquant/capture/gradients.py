@@ -107,7 +107,7 @@ def _captured_by(hook: Any) -> list[Any]:
 def describe_call(node: Node, module: nn.Module, scope: str) -> None:
     """A Function is computed once if its operands are constants, like any op. Hooks always stay."""
     is_function = isinstance(module, FunctionCall)
-    kind = module.function if is_function else type(module)
+    kind: Any = module.function if is_function else type(module)
     record(node, name=f"{scope}:{kind.__name__}".removeprefix(":"), effect=not is_function)
 
 

@@ -25,6 +25,8 @@ from fxquant.graph.macs import MacCounter
 class Survey:
     modes: dict[str, bool] = field(default_factory=dict)
     """By path, the `training` flags that the call read."""
+    sets: dict[str, bool] = field(default_factory=dict)
+    """Those that it changed, as a `forward` does that calls `self.backbone.eval()`."""
     steers_gradients: bool = False
     """Whether a graph of the arithmetic alone would have other gradients."""
     hooks_tensors: bool = False
@@ -57,6 +59,8 @@ def survey(model: nn.Module, example: Arguments) -> Survey:
     ):
         args, kwargs = map_leaves(cloned(example), tracked)
         private(*args, **kwargs)
+    after = {path: vars(module)["training"] for path, module in private.named_modules()}
+    found.sets = {p: after[p] for p, m in model.named_modules() if after.get(p, m.training) != m.training}
     return found
 
 

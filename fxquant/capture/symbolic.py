@@ -77,7 +77,9 @@ class _Tracer(Tracer):
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
         if kind == "call_method" and target == "register_hook":
-            return self.recorder and self.recorder.record_hook(*args, **kwargs)
+            if self.recorder:  # to any other graph, a hook on gradients means nothing
+                self.recorder.record_hook(*args, **kwargs)
+            return None
         if inspect.isfunction(target) and target.__module__.startswith(_LIBRARIES):
             count, before = len(self.graph.nodes), (self.saw_proxies, self.follows_sizes, self.undecided)
             self.saw_proxies, self.follows_sizes = False, True

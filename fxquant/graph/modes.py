@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,8 @@ class ModeGraph:
     """The mode of the model itself."""
     assumes: Mapping[str, bool]
     """By path, the modes that the graph has built in. Modules that it calls look at their own."""
+    sets: Mapping[str, bool] = field(default_factory=dict)
+    """By path, the modes that the model's code puts modules in on each call."""
 
     def misfit(self, model: nn.Module) -> str | None:
         """The path of a module that is in another mode than the graph assumes."""
@@ -55,6 +57,8 @@ def by_mode(graphs: Sequence[ModeGraph], forwards: Sequence[Callable[..., Any]])
                 FxQuantWarning,
                 stacklevel=2,
             )
+        for path, mode in graph.sets.items():
+            model.get_submodule(path).training = mode
         # An error inside one of the graph's no_grad blocks must not leave gradients off.
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             return code[id(graph)](model, *args, **kwargs)

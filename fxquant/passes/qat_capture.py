@@ -109,13 +109,15 @@ class _Twin:
 
     def add_graph(self, graphs: TrainingGraphs, found: Survey) -> None:
         """For the present modes. A graph that has lost how gradients are steered is better than none."""
+        for path, mode in found.sets.items():
+            self.model.get_submodule(path).training = mode
         failure = None
         if found.steers_gradients:
             try:
-                return graphs.add(self.captured(found, True), self.model.training, found.modes)
+                return graphs.add(self.captured(found, True), self.model.training, found)
             except (CaptureError, ConfigError) as error:
                 failure = error
-        graphs.add(self.captured(found, False), self.model.training, found.modes)
+        graphs.add(self.captured(found, False), self.model.training, found)
         if failure is not None and not self.lost_gradients:
             self.lost_gradients = True
             _warn(

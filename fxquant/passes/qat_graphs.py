@@ -13,6 +13,7 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from fxquant.capture import Captured
+from fxquant.capture.survey import Survey
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.autograd import backward_hooks
 from fxquant.core.torch_private.graphs import BatchNormBase
@@ -41,7 +42,8 @@ class _Entry:
     graph: Graph | None
     training: bool
     assumes: dict[str, bool]
-    """By the float model's paths."""
+    sets: dict[str, bool]
+    """Both by the float model's paths."""
 
 
 class TrainingGraphs:
@@ -58,10 +60,10 @@ class TrainingGraphs:
 
     def add_planned(self, modes: Mapping[str, bool]) -> None:
         """Let the planned graph run in eval mode. `modes` are the flags that the model's code reads then."""
-        self.entries.append(_Entry(None, False, _assumed(modes, self._called(self.model.graph))))
+        self.entries.append(_Entry(None, False, _assumed(modes, self._called(self.model.graph)), {}))
 
-    def add(self, captured: Captured, training: bool, modes: Mapping[str, bool]) -> None:
-        """Add a capture of `source`, whose code read the flags in `modes`."""
+    def add(self, captured: Captured, training: bool, found: Survey) -> None:
+        """Add a capture of `source`, in the modes in which `found` was made."""
         _shield_gradients(captured.model.graph)
         graph = normalise(captured, None)[0].graph
         layers = {name_of(node): node for node in self.model.graph.nodes if _is_layer(node)}
@@ -78,7 +80,9 @@ class TrainingGraphs:
         for norm in separate:
             following |= self._call_as_module(norm)
         self._insert_sites(graph, twins)
-        self.entries.append(_Entry(graph, training, _assumed(modes, following)))
+        self.entries.append(
+            _Entry(graph, training, _assumed(found.modes, following | set(found.sets)), found.sets)
+        )
 
     def fits(self, modes: Mapping[str, bool]) -> bool:
         return any(entry.assumes.items() <= modes.items() for entry in self.entries)
@@ -92,6 +96,7 @@ class TrainingGraphs:
                 None if entry.graph is None else FrozenGraph.of(entry.graph),
                 entry.training,
                 {homes[path]: mode for path, mode in entry.assumes.items()},
+                {path: entry.sets[own] for path, own in parts.float_paths().items() if own in entry.sets},
             )
             for entry in self.entries
         )

@@ -101,6 +101,19 @@ def test_norms_and_dropouts_are_found_by_class_afterwards(frontend):
     assert sqnr(model.eval()(x).detach(), fxquant.convert_fx(prepared)(x)) > 15
 
 
+@both_frontends
+def test_a_forward_that_freezes_its_backbone_on_each_call(frontend):
+    def forward(m, x):
+        m.backbone.eval()
+        with torch.no_grad():
+            features = m.backbone(x)
+        return m.head(features)
+
+    backbone = staged(nn.Sequential, Noisy()).backbone
+    model, x = net(forward, backbone=backbone, head=nn.Sequential(conv(), norm(4))).train(), image(3)
+    assert_alike_after((as_given, TRAIN), unrounded(model, x, frontend=frontend), model, x)
+
+
 def test_a_mix_of_modes_that_was_not_captured_warns():
     model, x = nn.Sequential(staged(nn.Sequential, Noisy()), Noisy()).train(), image(3)
     prepared = unrounded(model, x)
@@ -146,7 +159,7 @@ def test_a_head_that_caches_its_anchors_trains_and_converts(frontend, has_run):
 
 def test_torchs_transformer_layers_round_while_they_train():
     layer = nn.TransformerDecoderLayer(8, 2, 16, batch_first=True)
-    model, x = net(lambda m, x: m.layer(x, x[:, :3].sin()), layer=layer).train(), torch.randn(2, 5, 8)
+    model, x = net(lambda m, x: m.layer(x, x.sin()), layer=layer).train(), torch.randn(2, 5, 8)
     assert_trains_alike(prepared := unrounded(model, x), model, x)
     rounded = [m for m in prepared.modules() if isinstance(m, FakeQuantSite)]
     assert len(rounded) > 4 and all(site.has_data for site in rounded)

@@ -46,6 +46,7 @@ def stored(name):
 def test_training_resumes(form):
     saved = stored("convolutional")
     if form == "pickle":
+        pytest.importorskip("numpy._core", reason="NumPy 2 wrote the pickle's arrays")
         prepared = pickle.loads(saved["pickle"].numpy().tobytes())
     else:
         (prepared := prepare(convolutional(), saved["x"])).load_state_dict(saved["state_dict"])
@@ -57,6 +58,10 @@ def test_training_resumes(form):
 
 def test_a_state_dict_loads_that_held_a_transformer_layer_whole():
     saved = stored("transformer")
-    (prepared := prepare(transformer(), saved["x"])).load_state_dict(saved["state_dict"])
+    prepared = prepare(transformer(), saved["x"])
+    # These sites saw no data then, and are named after ops that differ between versions of torch.
+    unused = "observers.1_"
+    state = {key: value for key, value in saved["state_dict"].items() if not key.startswith(unused)}
+    prepared.load_state_dict(state | {k: v for k, v in prepared.state_dict().items() if k.startswith(unused)})
     assert [name for name, _ in prepared.named_parameters()] == saved["parameters"]
     assert sqnr(saved["next"][0][0], step(prepared, saved["x"])[0][0]) > 25
