@@ -1,6 +1,13 @@
 """Runs ONNX models in other people's engines."""
 
+import functools
+import importlib.util
+import os
+from unittest import mock
+
+import onnx
 import onnxruntime
+import pytest
 import torch
 
 
@@ -23,8 +30,32 @@ def in_onnx_runtime(model, inputs, exact=True):
     return [torch.as_tensor(y) for y in running.run(None, feeds)]
 
 
-def in_openvino(path, inputs):
-    import openvino
+@functools.cache
+def openvino_core():
+    with mock.patch.dict(os.environ, CI="true"):  # or importing it sends telemetry
+        return pytest.importorskip("openvino").Core()
 
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+def in_openvino(model, inputs):
+    core = openvino_core()
+    # By default it computes in bfloat16 where the CPU can, and rounds the inputs of weight-only layers.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    compiled = core.compile_model(core.read_model(model), "CPU", settings)
     return [torch.as_tensor(y) for y in compiled([x.numpy() for x in inputs]).to_tuple()]
+
+
+def with_fixed_sizes(model, inputs):
+    """The model as a user would fix it for these inputs. Runtimes then infer shapes ahead, and fuse more."""
+    proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
+    for value, x in zip(proto.graph.input, inputs, strict=True):
+        for dim, length in zip(value.type.tensor_type.shape.dim, x.shape, strict=True):
+            dim.dim_value = length
+    return proto.SerializeToString()
+
+
+def in_each_runtime(model, inputs):
+    """Yields a label and the outputs, with free and with fixed sizes. OpenVINO is left out if it is missing."""
+    runtimes = [in_onnx_runtime, *([in_openvino] if importlib.util.find_spec("openvino") else [])]
+    for sizes, source in (("free", model), ("fixed", with_fixed_sizes(model, inputs))):
+        for run in runtimes:
+            yield f"{run.__name__}, {sizes} sizes", run(source, inputs)

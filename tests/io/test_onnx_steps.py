@@ -1,7 +1,8 @@
-"""Each step's ONNX form, between random formats and with random geometry, in ONNX Runtime."""
+"""Each step's ONNX form, between random formats and with random geometry, in ONNX Runtime and OpenVINO."""
 
 import functools
 import json
+import math
 import os
 from dataclasses import fields, replace
 
@@ -10,15 +11,16 @@ import pytest
 import torch
 from onnx import helper
 
-from fxquant.io.onnx import ExportError, protos
+from fxquant.io.onnx import protos
 from fxquant.io.onnx.builder import GraphBuilder
+from fxquant.io.onnx.channels import state_channels
 from fxquant.io.onnx.outline import OPSET
 from fxquant.io.onnx.writer import FORMS, StepWriter
 from fxquant.kernels import shapes, steps
 from fxquant.kernels.executor import Executable
 from fxquant.kernels.program import Program, Quant
 from fxquant.kernels.sizes import OPERATORS, Arithmetic, Dim
-from tests.io.runtimes import in_onnx_runtime
+from tests.io.runtimes import in_onnx_runtime, in_openvino, with_fixed_sizes
 from tests.io.samples import FIXTURES
 from tests.kernels import test_layer_properties as layers
 from tests.kernels import test_step_properties as others
@@ -28,23 +30,26 @@ from tests.kernels.harness import seeded
 ROUNDS = int(os.environ.get("FXQUANT_TEST_ROUNDS", "1"))
 
 
-def serialized(program, constants, inputs, unsigned_weights=False):
+def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=None):
+    def lengths(x):
+        return [n if axis == fixed_axis else None for axis, n in enumerate(x.shape, -x.dim())]
+
     builder = GraphBuilder()
     outputs = StepWriter(builder, program, constants, inputs, None, unsigned_weights).write(program.inputs)
     graph = helper.make_graph(
         [*map(protos.node_proto, builder.nodes), helper.make_node("Identity", outputs, ["result"])],
         "step",
         [
-            helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(x.numpy().dtype), [None] * x.dim()
-            )
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.numpy().dtype), lengths(x))
             for name, x in zip(program.inputs, inputs, strict=True)
         ],
         [helper.make_tensor_value_info("result", onnx.TensorProto.FLOAT, None)],
         [protos.tensor_proto(name, value) for name, value in builder.initializers.items()],
     )
     opsets = [helper.make_opsetid("", OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=protos.IR_VERSION).SerializeToString()
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=protos.IR_VERSION)
+    state_channels(model)
+    return model.SerializeToString()
 
 
 def random_format(rng, x, name, constants, axis, gains=True):
@@ -94,11 +99,41 @@ def compare(rng, case, precision=1e-4):
     if not expected.numel() or not expected.isfinite().all():
         return
     unsigned = rng.random() < 0.5
-    (actual,) = in_onnx_runtime(serialized(program, constants, inputs, unsigned), inputs, exact=not unsigned)
-    assert actual.shape == expected.shape, program
-    errors, slack = (actual - expected).abs(), precision * (1 + expected.abs().max())
-    assert (errors <= slack + step).all(), (float(errors.max()), [x.shape for x in inputs], program)
-    assert (errors > slack).sum() <= 2 + 0.3 * errors.numel(), program  # ties may round either way
+    free = serialized(program, constants, inputs, unsigned)
+    for model in (free, with_fixed_sizes(free, inputs)):
+        (actual,) = in_onnx_runtime(model, inputs, exact=not unsigned)
+        assert actual.shape == expected.shape, program
+        errors, slack = (actual - expected).abs(), precision * (1 + expected.abs().max())
+        assert (errors <= slack + step).all(), (float(errors.max()), [x.shape for x in inputs], program)
+        assert (errors > slack).sum() <= 2 + 0.3 * errors.numel(), program  # ties may round either way
+
+
+def compare_in_openvino(rng, case):
+    """With fixed sizes, and with all but the channels free."""
+    program, constants, inputs, step = around(rng, case)
+    (expected,) = Executable(program, constants, "portable")(inputs)
+    if not expected.numel() or not expected.isfinite().all() or is_beyond_openvino(case.step):
+        return
+    model = serialized(program, constants, inputs, unsigned_weights=True, fixed_axis=case.channel_axis)
+    for source in (model, with_fixed_sizes(model, inputs)):
+        (actual,) = in_openvino(source, inputs)
+        assert actual.shape == expected.shape, program
+        allowed = 3e-4 * (1 + expected.abs().max()) + step + rounding_on_input_grids(program, case.step)
+        assert ((actual - expected).abs() <= allowed).all(), ([x.shape for x in inputs], program)
+
+
+def is_beyond_openvino(step):
+    """It gets 1 x 1 convs with both stride and padding wrong, as the manual says."""
+    if not isinstance(step, steps.Conv | steps.ConvTranspose):
+        return False
+    return max(step.weight.shape[2:]) == 1 < max(step.stride) and bool(torch.tensor(step.padding).any())
+
+
+def rounding_on_input_grids(program, step):
+    """OpenVINO averages and clamps integers without leaving their grid. Gains here are at least a half."""
+    scale = max((2 * quant.scale for name, quant in program.formats.items() if name != "y"), default=0)
+    is_scaled_up = isinstance(step, steps.AvgPool) and step.divisor
+    return scale * (max(math.prod(step.kernel) / step.divisor, 1) if is_scaled_up else 1)
 
 
 MAKERS = [
@@ -126,12 +161,8 @@ MAKERS = [
 @pytest.mark.parametrize("make", MAKERS)
 def test_steps(make):
     for seed in range(15 * ROUNDS):
-        case = make(rng := seeded(seed))
-        if isinstance(case.step, steps.AvgPool) and case.step.ceil_mode and case.step.divisor:
-            with pytest.raises(ExportError, match="ceil_mode"):
-                compare(rng, case)
-        else:
-            compare(rng, case)
+        rng = seeded(seed)
+        compare(rng, make(rng))
 
 
 @pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
@@ -140,6 +171,21 @@ def test_layers(make, mode):
     for seed in range(15 * ROUNDS):
         rng = seeded(seed)
         compare(rng, make(rng, mode), precision=3e-4)
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_steps_in_openvino(make):
+    for seed in range(6 * ROUNDS):
+        rng = seeded(seed)
+        compare_in_openvino(rng, make(rng))
+
+
+@pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
+@pytest.mark.parametrize("mode", ["static", "dynamic", "float"])
+def test_layers_in_openvino(make, mode):
+    for seed in range(6 * ROUNDS):
+        rng = seeded(seed)
+        compare_in_openvino(rng, make(rng, mode))
 
 
 def test_every_step_and_field_has_a_form():

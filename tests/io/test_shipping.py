@@ -106,7 +106,6 @@ def test_other_engines_run_the_export_at_other_sizes(name, shipped, path):
     assert graph.output[0].name == ("logits" if name == "distilbert" else "output")
     own = sqnr(case.exact, case.own)
     assert abs(sqnr(case.exact, in_onnx_runtime(path, case.inputs, exact=False)[0]) - own) < 1
-    pytest.importorskip("openvino")
     assert sqnr(case.exact, in_openvino(path, case.inputs)[0]) > own - 3
 
 

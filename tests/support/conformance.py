@@ -1,4 +1,4 @@
-"""Takes an op's samples through both front ends, both backends, a saved file and ONNX Runtime."""
+"""Takes an op's samples through both front ends, both backends, a saved file, ONNX Runtime and OpenVINO."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ import fxquant
 from fxquant.capture import capture
 from fxquant.core.torch_private.graphs import is_overload
 from fxquant.graph.edits import module_of
-from tests.io.runtimes import in_onnx_runtime
+from tests.io.runtimes import in_each_runtime
 from tests.support.checks import prepared_on, sqnr
 
 REFERENCE_MODULES = ("fxquant.nn.reference", "fxquant.nn.embedding")
@@ -79,9 +79,9 @@ def assert_near(expected, actual, least_db, what):
 
 def unused_spellings(op, samples, bench):
     """Operators come from export, and reference modules from conversion, so samples need not name them."""
-    graph = capture(bench, bench.inputs(2), frontend="symbolic").model.graph
+    model = capture(bench, bench.inputs(2), frontend="symbolic").model
     used = [sample.target for sample in samples]
-    used += [node.target if module_of(node) is None else type(module_of(node)) for node in graph.nodes]
+    used += [node.target if module_of(node) is None else type(module_of(node)) for node in model.graph.nodes]
     targets = (target for spelling in op.spellings for target in spelling.targets)
     named = (target for target in targets if not is_overload(target) and target not in used)
     return [target for target in named if getattr(target, "__module__", "") not in REFERENCE_MODULES]
@@ -116,5 +116,7 @@ def check_op(op, folder):
             assert all(map(torch.equal, fxquant.load(folder / "model")(*inputs), model(*inputs)))
     assert_near(portable(*inputs), fxquant.lower_fx(reference, backend="native")(*inputs), 60, "native")
     fxquant.export_onnx(portable, example, folder / "model.onnx")
-    assert_near(portable(*inputs), in_onnx_runtime(folder / "model.onnx", inputs), 40, "ONNX")
+    for runtime, outputs in in_each_runtime(folder / "model.onnx", inputs):
+        # OpenVINO keeps a pool's or clamp's result on its input's grid, which is one more rounding.
+        assert_near(portable(*inputs), outputs, 30 if "openvino" in runtime else 40, runtime)
     assert not (unused := unused_spellings(op, samples, bench)), f"no sample uses {unused}"

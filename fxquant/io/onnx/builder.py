@@ -2,14 +2,19 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-FLOAT, INT64 = 1, 7
+FLOAT, INT64, BOOL, DOUBLE = 1, 7, 9, 11
 """ONNX's numbers for these element types."""
+END = 2**63 - 1
+"""Where a Slice stops that takes the rest of an axis."""
+
+Op = Callable[..., Any]
+"""Adds a node, as `GraphBuilder.op` does. What is written with one serves both steps and ops left to torch."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class GraphBuilder:
         self._taken = set(taken)
         self._counts: Counter[str] = Counter()
         self._by_content: dict[object, str] = {}
+        self._readers: Counter[str] = Counter()
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node. An input is a value's name, None for one left out, or anything that `constant` takes."""
@@ -44,7 +50,7 @@ class GraphBuilder:
         self.nodes.append(OnnxNode(op, names, self._name(op), attributes))
         return self.nodes[-1].output
 
-    def constant(self, value: Any, shared: bool = True) -> str:
+    def constant(self, value: Any) -> str:
         """A tensor, number or list. Python's ints become int64, and every float becomes float32."""
         tensor = value.values if isinstance(value, Int4) else torch.as_tensor(value, device="cpu").detach()
         tensor = (tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous()
@@ -54,10 +60,19 @@ class GraphBuilder:
             tensor.shape,
             hashlib.sha256(tensor.numpy().data).digest(),
         )
-        if not shared or key not in self._by_content:
+        if key not in self._by_content:
             self._by_content[key] = name = self._name("constant")
             self.initializers[name] = Int4(tensor) if isinstance(value, Int4) else tensor
         return self._by_content[key]
+
+    def unshared(self, tensor: torch.Tensor) -> str:
+        """A constant that a runtime sees as this caller's alone, though the file holds it once.
+
+        Later callers get a Slice of all of it, which is folded on loading. No two are alike, or they would merge.
+        """
+        name = self.constant(tensor)
+        self._readers[name] += 1
+        return name if self._readers[name] == 1 else self.op("Slice", name, [0], [END - self._readers[name]])
 
     def _name(self, stem: str) -> str:
         name = stem = f"{self.scope}/{stem}"

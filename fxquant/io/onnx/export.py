@@ -14,7 +14,7 @@ from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.graph.model import Model
 from fxquant.io.files import PathLike, replacing
 from fxquant.io.onnx.builder import GraphBuilder
-from fxquant.io.onnx.conditions import checked
+from fxquant.io.onnx.conditions import SizeChecks, checked
 from fxquant.io.onnx.conv_outputs import RangeMeter
 from fxquant.io.onnx.outline import with_placeholders, write_outline
 from fxquant.io.onnx.writer import ExportError, StepWriter
@@ -56,9 +56,9 @@ def export_onnx(
     args, kwargs = as_arguments(() if example_inputs is None else example_inputs)
     kwargs.update(example_kwargs or {})
     with replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
-        outline, placeholders = with_placeholders(_converted(model))
+        outline, placeholders = with_placeholders(_converted(model), checks := SizeChecks())
         boundary = Boundary.of(outline, args, kwargs)
-        output = _run(outline, "example_inputs", args, kwargs)
+        _run(outline, "example_inputs", args, kwargs)
         if calibration is not None:
             for placeholder in placeholders:
                 placeholder.meter = RangeMeter(
@@ -73,9 +73,11 @@ def export_onnx(
             program, constants = region.executable.program, region.executable.constants
             return StepWriter(builder, program, constants, region.examples, ranges, unsigned).write(inputs)
 
-        proto = write_outline(outline, boundary, output)
+        proto = write_outline(outline, boundary, checks)
         names = dict(zip(boundary.leaf_names(), (value.name for value in proto.graph.input), strict=True))
-        protos.fill_in(proto, write_region, lambda builder, result: checked(builder, outline, names, result))
+        protos.fill_in(
+            proto, write_region, lambda builder, result: checked(builder, outline, checks, names, result)
+        )
         if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _LARGEST_FILE:
             raise ExportError(
                 "The model is larger than the 2 GB that one ONNX file holds. Export it in parts."

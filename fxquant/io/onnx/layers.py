@@ -5,7 +5,7 @@ import torch
 from fxquant.io.onnx.conv_outputs import output_grid
 from fxquant.io.onnx.pointwise import activated, commutes_with_gain
 from fxquant.io.onnx.weights import Rows, layer_weight
-from fxquant.io.onnx.writer import NO_GAIN, StepWriter, onnx_form
+from fxquant.io.onnx.writer import NO_GAIN, Amounts, StepWriter, onnx_form
 from fxquant.kernels import steps
 from fxquant.kernels.coefficients import along, spatial_rank
 from fxquant.kernels.program import Quant
@@ -24,20 +24,24 @@ def _layer(step: steps.Layer, w: StepWriter) -> str:
     if (grid := output_grid(step, w)) is not None:
         y = w.rounded(y, grid)
     if len(step.inputs) > 1:
-        y = w.op("Add", y, w.real(step.inputs[1]))
+        residual = w.real(step.inputs[1])
+        if spatial_rank(step) and w.example_shape(step.inputs[1]) != w.example_shape(step.output):
+            # OpenVINO fails on, or misreads, a residual that it fuses into a conv and must broadcast.
+            y, residual = w.fenced(y), w.fenced(residual)
+        y = w.op("Add", y, residual)
     return activated(w, step, y, step.activation)
 
 
 def _static(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | None) -> str:
     source, quant = step.inputs[0], w.program.formats[step.inputs[0]]
-    x = w.real(source, w.gain_of(source))  # its gain is divided out of the weight
+    x = w.real(source, w.gain_of(source), _padding(step, rows))  # its gain is divided out of the weight
     if bias is None or not _takes_bias(step, w):
-        return _plus(step, w, _product(step, w, x, rows, None, quant), bias)
+        return _plus(step, w, _product(step, w, x, rows), bias)
     rows = rows.with_room_for(bias / quant.scale)
     assert rows.scale is not None
     scale = (rows.scale * quant.scale).clamp(min=torch.finfo(torch.float32).tiny)
     whole = (bias / scale).round().clamp(-(2.0**30) * 1.5, 2.0**30 * 1.5).to(torch.int32)
-    return _product(step, w, x, rows, w.op("DequantizeLinear", whole, scale, axis=0), quant)
+    return _product(step, w, x, rows, w.op("DequantizeLinear", whole, scale, axis=0))
 
 
 def _dynamic(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | None) -> str:
@@ -55,12 +59,15 @@ def _dynamic(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | 
             "Sub", _product(step, w, whole, rows), w.op("Mul", zero_point, rows.floats().double().sum(1))
         )
     else:  # a conv pads with zeros, so its input must be centred first
-        sums = _product(step, w, w.op("Sub", whole, zero_point), rows)
+        centred = w.padded(w.op("Sub", whole, zero_point), w.rank(source), _padding(step, rows))
+        sums = _product(step, w, centred, rows)
     return _plus(step, w, w.op("Mul", sums, scale), bias)
 
 
 def _float(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | None) -> str:
-    return _plus(step, w, _product(step, w, w.real(step.inputs[0], NO_GAIN), rows), bias)
+    return _plus(
+        step, w, _product(step, w, w.real(step.inputs[0], NO_GAIN, _padding(step, rows)), rows), bias
+    )
 
 
 def _plus(step: steps.Layer, w: StepWriter, y: str, bias: torch.Tensor | None) -> str:
@@ -77,14 +84,20 @@ def _has_plain_padding(step: steps.ConvTranspose) -> bool:
     return step.output_size is None and all(map(int.__lt__, step.output_padding, step.stride))
 
 
-def _product(
-    step: steps.Layer, w: StepWriter, x: str, rows: Rows, bias: str | None = None, grid: Quant | None = None
-) -> str:
-    """The layer's sums. `grid` is the one that `x` lies on, if any."""
+def _padding(step: steps.Layer, rows: Rows) -> Amounts:
+    """What the layer's input needs before the ONNX op: zeros for its filler, or padding that is no attribute."""
+    if isinstance(step, steps.Conv):
+        is_attribute = all(isinstance(n, int) and n >= 0 for pair in step.padding for n in pair)
+        return () if is_attribute else step.padding
+    return [(0, rows.filler)] if isinstance(step, steps.Linear) else ()
+
+
+def _product(step: steps.Layer, w: StepWriter, x: str, rows: Rows, bias: str | None = None) -> str:
+    """The layer's sums. `x` has had its `_padding`."""
     operands = [layer_weight(w, step, rows), *([] if bias is None else [bias])]
     if not isinstance(step, steps.Conv | steps.ConvTranspose):
         if w.rank(step.inputs[0]) == 1:  # ONNX Runtime's integer kernels fail on vectors
-            return w.op("Squeeze", w.op("MatMul", w.op("Unsqueeze", x, [0]), *operands), [0])
+            return w.op("Reshape", w.op("MatMul", w.op("Unsqueeze", x, [0]), *operands), [-1])
         return w.op("MatMul" if bias is None else "Gemm", x, *operands)
     source, rank = step.inputs[0], spatial_rank(step)
     window = {"kernel_shape": step.weight.shape[2:], "strides": step.stride, "dilations": step.dilation}
@@ -98,12 +111,10 @@ def _product(
         if _has_plain_padding(step):
             return convolve("ConvTranspose", x, pads=step.padding * 2, output_padding=step.output_padding)
         pairs = [(-cut, _growth(step, axis)) for axis, cut in enumerate(step.padding)]
-        return w.op("Pad", convolve("ConvTranspose", x), w.pads(w.rank(source), pairs))
-    pads = [*(before for before, _ in step.padding), *(after for _, after in step.padding)]
-    if all(isinstance(amount, int) and amount >= 0 for amount in pads):
-        return convolve("Conv", x, pads=pads)
-    x = w.op("Pad", x, w.pads(w.rank(source), step.padding))
-    return convolve("Conv", x if grid is None else w.rounded(x, grid))
+        return w.padded(convolve("ConvTranspose", x), w.rank(source), pairs)
+    if _padding(step, rows):
+        return convolve("Conv", x)
+    return convolve("Conv", x, pads=[pair[side] for side in (0, 1) for pair in step.padding])
 
 
 def _growth(step: steps.ConvTranspose, axis: int) -> Size:

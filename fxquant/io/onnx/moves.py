@@ -1,13 +1,9 @@
 """Steps that move elements and compute nothing."""
 
-import torch
-
+from fxquant.io.onnx.builder import END
 from fxquant.io.onnx.writer import StepWriter, onnx_form
 from fxquant.kernels import geometry, steps
 from fxquant.kernels.sizes import Dim
-
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_END = 2**63 - 1
 
 
 @onnx_form(steps.Cat)
@@ -26,17 +22,14 @@ def _pad(step: steps.Pad, w: StepWriter) -> str:
     axes = [w.rank(step.output) - 1 - back for back in range(len(step.amounts) // 2)]
     if step.value == 0:
         w.absorb_gain(step, axes)
-    pairs = list(zip(step.amounts[0::2], step.amounts[1::2], strict=True))
-    x, pads = w.real(step.inputs[0]), w.pads(w.rank(step.output), pairs[::-1])
-    if step.mode == "constant":
-        return w.op("Pad", x, pads, float(step.value))
-    if all(isinstance(amount, int) and amount >= 0 for amount in step.amounts):
-        return w.op("Pad", x, pads, mode=_PAD_MODES[step.mode])
-    # Runtimes differ on how a crop meets the other modes. torch wraps what is left, and mirrors the whole.
-    grow, crop = (w.op(op, pads, [0]) for op in ("Max", "Min"))
-    if step.mode == "circular":
-        return w.op("Pad", w.op("Pad", x, crop), grow, mode="wrap")
-    return w.op("Pad", w.op("Pad", x, grow, mode=_PAD_MODES[step.mode]), crop)
+    pairs = list(zip(step.amounts[0::2], step.amounts[1::2], strict=True))[::-1]
+    source, rank = step.inputs[0], w.rank(step.output)
+    if step.mode != "constant":
+        return w.padded(w.real(source), rank, pairs, step.mode)
+    if step.value == 0:
+        return w.real(source, zeros=pairs)
+    x = w.fenced(w.real(source)) if source in w.program.formats else w.real(source)
+    return w.padded(x, rank, pairs, fill=float(step.value))
 
 
 @onnx_form(steps.Reshape)
@@ -63,11 +56,12 @@ def _permute(step: steps.Permute | steps.Transpose, w: StepWriter) -> str:
 @onnx_form(steps.Slice)
 def _slice(step: steps.Slice, w: StepWriter) -> str:
     w.absorb_gain(step, [step.axis])
-    start, stop = w.lengths([step.start or 0]), w.lengths([_END if step.stop is None else step.stop])
+    start, stop = w.lengths([step.start or 0]), w.lengths([END if step.stop is None else step.stop])
     return w.op("Slice", w.real(step.inputs[0]), start, stop, [step.axis % w.rank(step.output)], [step.step])
 
 
 @onnx_form(steps.Select)
 def _select(step: steps.Select, w: StepWriter) -> str:
-    source = step.inputs[0]
-    return w.op("Gather", w.real(source), torch.tensor(step.index), axis=step.axis % w.rank(source))
+    # With a scalar index, OpenVINO's Gather of a value with a gain keeps the axis.
+    source, axis = step.inputs[0], step.axis % w.rank(step.inputs[0])
+    return w.op("Squeeze", w.op("Gather", w.real(source), [step.index], axis=axis), [axis])

@@ -14,7 +14,9 @@ def _layer_norm(step: steps.LayerNorm, w: StepWriter) -> str:
     if step.centred:
         weight = torch.ones(step.width) if step.weight is None else w.constants[step.weight]
         bias = torch.zeros(step.width) if step.bias is None else w.constants[step.bias]
-        return w.op("LayerNormalization", x, weight, bias, epsilon=float(step.eps))
+        return _kept_from_rounding(
+            step, w, w.op("LayerNormalization", x, weight, bias, epsilon=float(step.eps))
+        )
     power = w.op("Add", w.op("ReduceMean", w.op("Mul", x, x), [-1]), float(step.eps))
     return _scaled(step, w, w.op("Div", x, w.op("Sqrt", power)), 0)
 
@@ -31,4 +33,11 @@ def _group_norm(step: steps.GroupNorm, w: StepWriter) -> str:
 def _scaled(step: steps.LayerNorm | steps.GroupNorm, w: StepWriter, y: str, trailing: int) -> str:
     for op, name in (("Mul", step.weight), ("Add", step.bias)):
         y = y if name is None else w.op(op, y, along(w.constants[name], trailing))
-    return y
+    return _kept_from_rounding(step, w, y)
+
+
+def _kept_from_rounding(step: steps.LayerNorm | steps.GroupNorm, w: StepWriter, y: str) -> str:
+    """OpenVINO loses the signs of a norm's weights where it folds them into a QuantizeLinear with no bias."""
+    has_signs = step.weight is not None and (w.constants[step.weight] < 0).any()
+    has_bias = step.bias is not None and w.constants[step.bias].any()
+    return w.fenced(y) if has_signs and not has_bias and step.output in w.program.formats else y

@@ -11,8 +11,14 @@ import torch
 from torch import nn
 
 from fxquant.capture.boundary import Boundary
+from fxquant.capture.changes import Outcome
+from fxquant.capture.export import PoolsInTwoAxes
+from fxquant.capture.flat import ONE_TRACER_AT_A_TIME
 from fxquant.capture.structure import cloned, leaves_of, parts_of
+from fxquant.core.forks import no_forks
+from fxquant.core.torch_private.exporting import export_settings
 from fxquant.graph.model import Model
+from fxquant.io.onnx.conditions import SizeChecks
 from fxquant.io.onnx.conv_outputs import RangeMeter
 from fxquant.io.onnx.writer import ExportError
 from fxquant.kernels import shapes
@@ -51,42 +57,68 @@ class Placeholder(nn.Module):
         return tuple(y.contiguous(memory_format=layout) for y, layout in zip(outputs, layouts, strict=True))
 
 
-def with_placeholders(model: Model) -> tuple[Model, list[Placeholder]]:
+def with_placeholders(model: Model, checks: SizeChecks) -> tuple[Model, list[Placeholder]]:
     regions = [(path, module) for path, module in model.named_modules() if isinstance(module, Region)]
     placeholders = {path: Placeholder(region, number) for number, (path, region) in enumerate(regions)}
-    return model.derive(copy.copy(model).graph, model.stage, placeholders), list(placeholders.values())
+    checks.take_over(graph := copy.copy(model).graph)
+    return model.derive(graph, model.stage, placeholders), list(placeholders.values())
 
 
 class _Flat(nn.Module):
     """Tensors in and tensors out, as in ONNX."""
 
-    def __init__(self, model: Model, boundary: Boundary) -> None:
+    def __init__(self, model: Model, boundary: Boundary, checks: SizeChecks) -> None:
         super().__init__()
-        self.model, self.call = model, boundary.call
+        self.model, self.call, self.checks = model, boundary.traced_call, checks
 
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(y for y in leaves_of(self.call(self.model, leaves)) if isinstance(y, torch.Tensor))
+        self.checks.inputs = leaves
+        with PoolsInTwoAxes():
+            output = self.call(self.model, leaves)
+        return tuple(y for y in leaves_of(_results(output)) if isinstance(y, torch.Tensor))
 
 
-def write_outline(model: Model, boundary: Boundary, output: Any) -> Any:
-    """A ModelProto in which every axis is free that the model does not fix. `output` is the example's."""
+def write_outline(model: Model, boundary: Boundary, checks: SizeChecks) -> Any:
+    """A ModelProto in which every axis is free that the model does not fix."""
+    from fxquant.io.onnx.translations import translations
+
     inputs = _unique(name for key, value in boundary.arguments.items() for name in _tensor_names(value, key))
-    outputs = _unique(_tensor_names(output, ""), taken=inputs)
+    output, stored = _results(boundary.traced_call(model, cloned(boundary.leaves())))
+    outputs = _unique(iter((*_tensor_names(output, ""), *stored)), taken=inputs)
     if not outputs:
         raise ExportError("The model returns no tensor, and ONNX has no other outputs. Return tensors.")
     leaves = tuple(cloned(boundary.leaves()))
-    free = tuple(dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in leaves)
-    try:
-        with _quiet():
-            written: Any = torch.onnx.export(
-                _Flat(model, boundary).eval(),
+
+    def write(fixes_ones: bool) -> Any:
+        free = tuple(
+            {
+                axis: torch.export.Dim.AUTO
+                for axis, n in enumerate(x.shape)
+                if not (fixes_ones and axis and n == 1)
+            }
+            for x in leaves
+        )
+        checks.terms.clear()
+        with no_forks(), ONE_TRACER_AT_A_TIME, _quiet(), export_settings():
+            return torch.onnx.export(
+                _Flat(model, boundary, checks).eval(),
                 leaves,
                 dynamic_shapes=(free,),
                 input_names=inputs,
                 output_names=outputs,
                 opset_version=OPSET,
+                custom_translation_table=translations(),
                 verbose=False,
             )
+
+    try:
+        try:
+            written = write(fixes_ones=False)
+        except torch.onnx.OnnxExporterError:
+            # Some of torch's ops broadcast only a fixed 1, such as that of an attention mask's heads.
+            if not any(1 in x.shape[1:] for x in leaves):
+                raise
+            written = write(fixes_ones=True)
     except torch.onnx.OnnxExporterError as error:
         raise ExportError(
             f"torch.onnx cannot write the model's float ops: {_first_causes(error)} Export the parts on either "
@@ -100,6 +132,28 @@ def write_outline(model: Model, boundary: Boundary, output: Any) -> Any:
     proto = written.model_proto
     _name_axes(proto.graph, written.exported_program.range_constraints)
     return proto
+
+
+def _results(result: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A call's output, and by name the tensors that it only stores in its arguments, which ONNX must return."""
+    if not isinstance(result, Outcome):
+        return result, {}
+    returned, stored = set(map(id, leaves_of(result.output))), {}
+    for place, parts in zip(result.ledger.changed, result.stored, strict=True):
+        for key, part in parts.items():
+            if (
+                not place.is_hidden
+                and type(place.before.get(key)) in (int, float)
+                and part != place.before[key]
+            ):
+                raise ExportError(
+                    f"Each call changes the number {place.name}[{key!r}], and an ONNX model would hold the "
+                    "example's for ever. Make it a tensor."
+                )
+            names = _tensor_names(part, "_".join(map(str, ("new", place.argument, *place.path, key))))
+            tensors = (leaf for leaf in leaves_of(part) if isinstance(leaf, torch.Tensor))
+            stored |= {name: x for name, x in zip(names, tensors, strict=True) if id(x) not in returned}
+    return result.output, stored
 
 
 def _name_axes(graph: Any, limits: Mapping[Any, Any]) -> None:

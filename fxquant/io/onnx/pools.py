@@ -1,42 +1,41 @@
 """Pools and means."""
 
-import math
-from typing import Any
+from collections.abc import Callable
+
+import torch
 
 from fxquant.io.onnx.builder import FLOAT
-from fxquant.io.onnx.writer import ExportError, StepWriter, onnx_form
+from fxquant.io.onnx.windows import Window, average_pool, counted_padding, max_pool_operands
+from fxquant.io.onnx.writer import StepWriter, onnx_form
 from fxquant.kernels import steps
 from fxquant.kernels.sizes import Dim
 
 
-def _pooled(step: steps.Pool, w: StepWriter, op: str, **options: Any) -> str:
-    rank = len(step.kernel)
-    w.absorb_gain(step, range(-rank, 0))
-    options |= {"kernel_shape": step.kernel, "strides": step.stride, "pads": step.padding * 2}
-    source = step.inputs[0]
-    return w.with_batch(
-        source, rank, w.real(source), lambda x: w.op(op, x, ceil_mode=step.ceil_mode, **options)
-    )
-
-
 @onnx_form(steps.MaxPool)
 def _max_pool(step: steps.MaxPool, w: StepWriter) -> str:
-    return _pooled(step, w, "MaxPool", dilations=step.dilation)
+    source, rank = step.inputs[0], len(step.kernel)
+    w.absorb_gain(step, range(-rank, 0))
+
+    def pool(x: str) -> str:
+        window = Window(step.kernel, step.stride, step.padding, step.dilation, step.ceil_mode)
+        x, attributes = max_pool_operands(w.op, x, window)
+        return w.op("MaxPool", x, **attributes)
+
+    return w.with_batch(source, rank, w.real(source), pool)
 
 
 @onnx_form(steps.AvgPool)
 def _avg_pool(step: steps.AvgPool, w: StepWriter) -> str:
-    if step.divisor is None:
-        counts_padding = step.count_include_pad and any(step.padding)
-        y = _pooled(step, w, "AveragePool", count_include_pad=counts_padding)
-        # ONNX Runtime's integer pool miscounts these windows. Any node before the Q keeps it in float.
-        return w.op("Max", y, -math.inf) if counts_padding and step.ceil_mode else y
-    if step.ceil_mode:
-        raise ExportError(
-            f"{step.name}: ONNX has no pool with both ceil_mode and a divisor. Drop one of them."
-        )
-    return w.op(
-        "Mul", _pooled(step, w, "AveragePool", count_include_pad=1), math.prod(step.kernel) / step.divisor
+    source, rank = step.inputs[0], len(step.kernel)
+    w.absorb_gain(step, range(-rank, 0))
+    window = Window(step.kernel, step.stride, step.padding, (1,) * rank, step.ceil_mode)
+    zeros = counted_padding(window, step.count_include_pad, step.divisor)
+    # OpenVINO's integer pool pads with the integer 0, whatever the zero point.
+    quant = w.program.formats.get(source)
+    is_padded = quant is not None and quant.zero_point != 0
+    x = w.real(source, zeros=zeros if is_padded else ())
+    return w.with_batch(
+        source, rank, x, lambda x: average_pool(w.op, x, window, zeros, step.divisor, is_padded=is_padded)
     )
 
 
@@ -46,7 +45,9 @@ def _adaptive_avg_pool(step: steps.AdaptiveAvgPool, w: StepWriter) -> str:
     w.absorb_gain(step, range(-rank, 0))
     x = w.real(source)
     if all(size == 1 for size in step.size):
-        return w.with_batch(source, rank, x, lambda x: w.op("GlobalAveragePool", x))
+        return _reduced(
+            step, w, x, lambda x: w.with_batch(source, rank, x, lambda x: w.op("GlobalAveragePool", x))
+        )
     for axis, size in enumerate(step.size, w.rank(source) - rank):
         if size is not None:
             swap = [
@@ -74,13 +75,22 @@ def _mean(step: steps.Mean, w: StepWriter) -> str:
     if step.keepdim:
         w.absorb_gain(step, axes)
     if axes == list(range(2, rank)):  # runtimes have integer kernels for this one
-        pooled = w.op("GlobalAveragePool", w.real(source))
+        pooled = _reduced(step, w, w.real(source), lambda x: w.op("GlobalAveragePool", x))
         return pooled if step.keepdim else w.op("Flatten", pooled)
-    return w.op("ReduceMean", w.real(source), axes, keepdims=step.keepdim)
+    return _reduced(step, w, w.real(source), lambda x: w.op("ReduceMean", x, axes, keepdims=step.keepdim))
 
 
 @onnx_form(steps.Reduce)
 def _reduce(step: steps.Reduce, w: StepWriter) -> str:
     kind = {"sum": "ReduceSum", "norm": "ReduceL2", "max": "ReduceMax"}[step.op]
     axes = sorted(axis % w.rank(step.inputs[0]) for axis in step.axes)
-    return w.op(kind, w.real(step.inputs[0]), axes, keepdims=step.keepdim)
+    return _reduced(step, w, w.real(step.inputs[0]), lambda x: w.op(kind, x, axes, keepdims=step.keepdim))
+
+
+def _reduced(step: steps.Step, w: StepWriter, x: str, reduce: Callable[[str], str]) -> str:
+    """`reduce(x)`. OpenVINO fuses gains into a reduction, and gets them right only between batches of images."""
+    source = step.inputs[0]
+    if w.rank(source) == w.rank(step.output) == 4:
+        return reduce(x)
+    y = reduce(x if torch.equal(w.gain, w.gain_of(source)) else w.fenced(x))
+    return y if torch.equal(w.gain, w.gain_of(step.output)) else w.fenced(y)

@@ -1,4 +1,4 @@
-"""Puts the regions' nodes into the outline. The only module that imports onnx."""
+"""Puts the regions' nodes into the outline. It imports onnx, so it is imported only for an export."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from fxquant.io.onnx.builder import GraphBuilder, Int4, OnnxNode
+from fxquant.io.onnx.channels import state_channels
 from fxquant.io.onnx.outline import DOMAIN, OPSET
 
 IR_VERSION = 10
@@ -66,6 +67,7 @@ def fill_in(
     model.ClearField("opset_import")
     model.opset_import.extend([helper.make_opsetid("", OPSET), *imports])
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "fxquant", ""
+    state_channels(model)
 
 
 def node_proto(node: OnnxNode) -> onnx.NodeProto:

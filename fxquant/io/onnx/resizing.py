@@ -1,9 +1,12 @@
 """Resizing. ONNX's Resize picks other sources than torch where the ratio is inexact; those cases use Gather."""
 
-from fxquant.io.onnx.builder import INT64
+from fxquant.io.onnx.builder import DOUBLE, FLOAT, INT64
 from fxquant.io.onnx.writer import StepWriter, onnx_form
 from fxquant.kernels import steps
 from fxquant.kernels.sizes import Dim
+
+_SMALL_OUTPUT = 128
+"""As in `kernels.geometry`."""
 
 
 @onnx_form(steps.Upsample)
@@ -16,12 +19,30 @@ def _upsample(step: steps.Upsample, w: StepWriter) -> str:
         return w.op(
             "Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
         )
-    for axis in axes:
-        n, m = _lengths(step, w, axis)
-        ratio = _ratio(step, w, axis, n, m, () if step.exact else (n, w.op("Add", n, n)))
-        places = w.op("Mul", w.op("Add", w.op("Range", 0.0, m, 1.0), step.exact / 2), ratio)
+    lengths = [_lengths(step, w, axis) for axis in axes]
+    by_pixel = _copies_pixels(step, w, [m for _, m in lengths])
+    for axis, (n, m) in zip(axes, lengths, strict=True):
+        outputs, ratio = w.op("Range", 0.0, m, 1.0), _ratio(step, w, axis, n, m, ())
+        if step.exact:
+            centres = w.op("Add", outputs, 0.5)
+            # The other kernel takes the half off again in a fused multiply-add, which float64 stands in for.
+            wide = [w.op("Cast", value, to=DOUBLE) for value in (centres, ratio, 0.5)]
+            lagging = w.op("Cast", w.op("Sub", w.op("Mul", *wide[:2]), wide[2]), to=FLOAT)
+            places = w.op("Where", by_pixel, w.op("Mul", centres, ratio), w.op("Add", lagging, 0.5))
+        else:
+            simple = _ratio(step, w, axis, n, m, (n, w.op("Add", n, n)))
+            places = w.op("Mul", outputs, w.op("Where", by_pixel, simple, ratio))
         x = _picked(w, x, places, n, axis)
     return x
+
+
+def _copies_pixels(step: steps.Upsample, w: StepWriter, lengths: list[str]) -> str:
+    """Whether torch would take the first of the two kernels that `geometry.nearest_rule` describes."""
+    if w.program.channels_last and len(lengths) > 1 and w.example_shape(step.output)[1] > 3:
+        return w.constant(True)
+    if len(lengths) != 2:
+        return w.constant(False)
+    return w.op("LessOrEqual", w.op("Add", *lengths), float(_SMALL_OUTPUT))
 
 
 @onnx_form(steps.Interpolate)

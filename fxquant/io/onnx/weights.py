@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 
 from fxquant.core.layouts import from_rows, to_rows, unpack_int4
 from fxquant.core.qparams import WeightQParams
@@ -13,6 +14,8 @@ from fxquant.kernels import steps
 
 _LARGEST_BIAS = 2.0**30
 """In steps of the sums, which leaves as much again for the sums themselves."""
+_LEAST_GROUP = 16
+"""The smallest that ONNX Runtime has a kernel for."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Rows:
     zero_point: torch.Tensor
     bits: int
     group_size: int | None
+    filler: int = 0
+    """How many columns of zeros complete the last group, as OpenVINO takes only whole ones."""
 
     @classmethod
     def of(cls, weight: steps.Weight, w: StepWriter, transposed_groups: int | None = None) -> "Rows":
@@ -35,7 +40,12 @@ class Rows:
         scale = None if weight.scale is None else w.constants[weight.scale]
         zeros = torch.zeros(len(values) if scale is None else scale.shape)
         zero_point = zeros if weight.zero_point is None else w.constants[weight.zero_point]
-        return cls(values, scale, zero_point, weight.bits, weight.group_size)
+        if weight.group_size is None:
+            return cls(values, scale, zero_point, weight.bits, None)
+        # A group wider than its row need not be filled up, but ONNX Runtime's kernels want a power of two.
+        size = min(weight.group_size, max(_LEAST_GROUP, 1 << (values.shape[1] - 1).bit_length()))
+        filler = -values.shape[1] % size
+        return cls(F.pad(values, (0, filler)), scale, zero_point, weight.bits, size, filler)
 
     def times(self, per_row: torch.Tensor) -> "Rows":
         if self.scale is None:
@@ -68,8 +78,7 @@ def dequantized(w: StepWriter, rows: Rows, values: torch.Tensor, axis: int, unsi
         options = {"axis": 1 - axis, "block_size": rows.group_size}
     limit = 2 ** (rows.bits - 1)
     whole = zero_point.round().clamp(-limit, limit - 1)
-    # ONNX Runtime rewrites int8 weights and their zero points in place, and fails on any that are shared.
-    stored = [w.constant(_stored(tensor, rows.bits, unsigned), shared=False) for tensor in (values, whole)]
+    stored = [_stored(w, tensor, rows.bits, unsigned) for tensor in (values, whole)]
     weight = w.op("DequantizeLinear", stored[0], scale, stored[1], **options)
     if torch.equal(whole, zero_point):
         return weight
@@ -83,17 +92,20 @@ def dequantized(w: StepWriter, rows: Rows, values: torch.Tensor, axis: int, unsi
     )
 
 
-def _stored(whole: torch.Tensor, bits: int, unsigned: bool) -> torch.Tensor | Int4:
+def _stored(w: StepWriter, whole: torch.Tensor, bits: int, unsigned: bool) -> str:
     if bits == 4:
-        return Int4(whole.to(torch.int8))
-    return (whole.short() + 128).to(torch.uint8) if unsigned else whole.to(torch.int8)
+        return w.constant(Int4(whole.to(torch.int8)))
+    if unsigned:
+        return w.constant((whole.short() + 128).to(torch.uint8))
+    # ONNX Runtime rewrites int8 weights and their zero points in place, and fails on any that are shared.
+    return w.unshared(whole.to(torch.int8))
 
 
 def layer_weight(w: StepWriter, step: steps.Layer, rows: Rows) -> str:
     """The weight as MatMul, Conv or ConvTranspose takes it."""
     shape, groups = step.weight.shape, step.groups if isinstance(step, steps.ConvTranspose) else None
     is_linear = isinstance(step, steps.Linear)
-    values = rows.values.T if is_linear else from_rows(rows.values, shape, groups)
+    values = rows.values.T if is_linear else from_rows(rows.values[:, : -rows.filler or None], shape, groups)
     if rows.scale is None:
         return w.constant(values)
     # OpenVINO's transposed conv is wrong for weights with a zero point, and ONNX Runtime's is a float one.
@@ -101,7 +113,7 @@ def layer_weight(w: StepWriter, step: steps.Layer, rows: Rows) -> str:
     if is_linear or (rows.group_size is None and groups in (None, 1)):
         return dequantized(w, rows, values, int(is_linear or groups == 1), unsigned)
     # No axis of torch's layout lists the scales, so the rows are dequantized and then rearranged.
-    weight = dequantized(w, rows, rows.values, 0, unsigned)
+    weight = w.padded(dequantized(w, rows, rows.values, 0, unsigned), 2, [(0, -rows.filler)])
     if groups is not None:
         weight = w.op("Reshape", weight, [groups, shape[1], shape[0] // groups, -1])
         weight = w.op("Transpose", weight, perm=[0, 2, 1, 3])

@@ -1,5 +1,6 @@
 """What a step's ONNX form is written with, and the registry of those forms."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,8 @@ import torch
 
 from fxquant.core.errors import FxQuantError
 from fxquant.io.onnx.builder import FLOAT, GraphBuilder
-from fxquant.kernels import shapes, sizes
+from fxquant.io.onnx.padding import padded
+from fxquant.kernels import shapes, sizes, steps
 from fxquant.kernels.coefficients import along
 from fxquant.kernels.program import Constants, Program, Quant, Step
 
@@ -15,6 +17,8 @@ NO_GAIN = torch.tensor(1.0, dtype=torch.float64)
 
 Length = int | str
 """A number, or the name of an int64 tensor that holds one."""
+Amounts = Sequence[tuple[sizes.Size, sizes.Size]]
+"""The padding before and after each trailing axis."""
 Range = tuple[torch.Tensor, torch.Tensor]
 Form = Callable[[Any, "StepWriter"], str]
 AnyForm = TypeVar("AnyForm", bound=Form)
@@ -52,7 +56,8 @@ class StepWriter:
         conv_ranges: Mapping[str, Range] | None = None,
         unsigned_weights: bool = False,
     ) -> None:
-        self.op, self.constant, self._builder = builder.op, builder.constant, builder
+        self.op, self.constant, self.unshared = builder.op, builder.constant, builder.unshared
+        self._builder = builder
         self.program, self.constants = program, {name: tensor.cpu() for name, tensor in constants.items()}
         self.unsigned_weights, self.conv_ranges = unsigned_weights, conv_ranges
         """`conv_ranges` is None unless convs are to get trailing Q nodes; then it holds any measured ranges."""
@@ -75,14 +80,30 @@ class StepWriter:
             self._stored[step.output] = self._store(step.output, FORMS[type(step)](step, self))
         return [self._stored[name] for name in self.program.outputs]
 
-    def real(self, name: str, gain: torch.Tensor | None = None) -> str:
-        """A value of the program as floats, times `gain` (by default, the current form's)."""
+    def real(self, name: str, gain: torch.Tensor | None = None, zeros: Amounts = ()) -> str:
+        """A value of the program as floats, times `gain` (by default, the current form's).
+
+        `zeros` pads it before it is dequantized. An integer kernel can then follow, and OpenVINO, which gets
+        the padding of dequantized values wrong, has none to do. A gain along a padded axis must come first.
+        """
         factor = (self.gain if gain is None else gain) / self.gain_of(name)
-        x, quant = self._stored[name], self.program.formats.get(name)
+        quant = self.program.formats.get(name)
+        if (
+            quant is not None
+            and quant.gain is not None
+            and len(zeros) >= -quant.axis
+            and any(map(any, zeros))
+        ):
+            return self.padded(self.fenced(self.real(name, gain)), self.rank(name), zeros)
+        x = self.padded(self._stored[name], self.rank(name), zeros, fill=quant and _grid(quant)[1])
         return self.scaled(x if quant is None else self.op("DequantizeLinear", x, *_grid(quant)), factor)
 
     def scaled(self, x: str, factor: torch.Tensor) -> str:
         return x if bool(((factor - 1).abs() < 1e-7).all()) else self.op("Mul", x, factor)
+
+    def fenced(self, x: str) -> str:
+        """`x`, through a node that changes nothing and that runtimes move no scale across."""
+        return self.op("Max", x, -math.inf)
 
     def rounded(self, x: str, quant: Quant) -> str:
         """`x` after a Q and a DQ node with the scale and zero point of `quant`."""
@@ -120,8 +141,7 @@ class StepWriter:
 
     def length(self, size: sizes.Size) -> Length:
         if isinstance(size, sizes.Dim):
-            axis = size.axis % self.rank(size.value)
-            return self.op("Shape", self._stored[size.value], start=axis, end=axis + 1)
+            return self._axis_length(size.value, size.axis % self.rank(size.value))
         if isinstance(size, sizes.Arithmetic):
             left, right = (self.lengths([side]) for side in (size.left, size.right))
             if size.op == "floordiv":  # Div rounds towards zero
@@ -138,10 +158,9 @@ class StepWriter:
             return str(parts[0])
         return self.op("Concat", *([part] if isinstance(part, int) else part for part in parts), axis=0)
 
-    def pads(self, rank: int, pairs: Sequence[tuple[sizes.Size, sizes.Size]]) -> str:
-        """Pad's amounts, from a pair for each trailing axis. ONNX Runtime's optimizer misreads Pad's `axes`."""
-        before, after = zip(*[(0, 0)] * (rank - len(pairs)), *pairs, strict=True)
-        return self.lengths([*before, *after])
+    def padded(self, x: str, rank: int, pairs: Amounts, mode: str = "constant", fill: Any = None) -> str:
+        amounts = [(self.length(before), self.length(after)) for before, after in pairs]
+        return padded(self.op, x, rank, amounts, mode, fill)
 
     def float_length(self, size: sizes.Size) -> str:
         """A size as a float scalar."""
@@ -153,12 +172,25 @@ class StepWriter:
             return apply(x)
         return self.op("Squeeze", apply(self.op("Unsqueeze", x, [0])), [0])
 
+    def _axis_length(self, name: str, axis: int) -> str:
+        x = self._stored[name]
+        if axis < 2 or not any(isinstance(s, steps.Conv) and s.mode == "static" for s in self.program.steps):
+            return self.op("Shape", x, start=axis, end=axis + 1)
+        # OpenVINO would trace a free length back to the conv that made it and read it there, and a conv with a
+        # second reader gets a wrong bias. It does not see through the padding of an empty slice.
+        pairs = [(0, int(other == axis)) for other in range(self.rank(name))]
+        longer = self.padded(self.op("Slice", x, [0], [0], [1]), self.rank(name), pairs)
+        return self.op("Sub", self.op("Shape", longer, start=axis, end=axis + 1), [1])
+
     def _store(self, name: str, x: str) -> str:
         quant = self.program.formats.get(name)
         if quant is None:
             return x
         x = self.scaled(x, self.gain_of(name) / self.gain)
         if (quant.qmin, quant.qmax) != (0, 255):
+            # OpenVINO folds a product or sum through a Clip into the Q node, and loses its channels.
+            last = self._builder.nodes[-1:]
+            x = self.fenced(x) if any(node.op in ("Mul", "Add") for node in last) else x
             x = self.op("Clip", x, *((q - quant.zero_point) * quant.scale for q in (quant.qmin, quant.qmax)))
         return self.op("QuantizeLinear", x, *_grid(quant))
 

@@ -1,0 +1,146 @@
+"""Ops left to torch that torch.onnx would write wrongly, or in a form that some runtime misreads."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import opset21 as opset
+
+from fxquant.io.onnx.attention import additive, attention, for_each_head
+from fxquant.io.onnx.builder import BOOL, FLOAT
+from fxquant.io.onnx.padding import padded
+from fxquant.io.onnx.windows import Window, average_pool, counted_padding, max_pool_operands
+from fxquant.io.onnx.writer import ExportError
+
+aten = torch.ops.aten
+Lengths = int | Sequence[int]
+
+
+def translations() -> dict[Any, Callable[..., Any]]:
+    """torch.onnx's `custom_translation_table`. The functions' parameters are those of the operators."""
+    table: dict[Any, Callable[..., Any]] = {
+        aten.pad.default: _pad,
+        aten.constant_pad_nd.default: _constant_pad,
+        aten.scaled_dot_product_attention.default: _attention,
+    }
+    for rank in (1, 2, 3):
+        table[getattr(aten, f"max_pool{rank}d").default] = _max_pool(rank, with_indices=False)
+        table[getattr(aten, f"max_pool{rank}d_with_indices").default] = _max_pool(rank, with_indices=True)
+        table[getattr(aten, f"avg_pool{rank}d").default] = _avg_pool(rank)
+    return table
+
+
+def _op(op: str, *inputs: Any, **attributes: Any) -> Any:
+    values = (opset.Constant(value_ints=x) if _is_lengths(x) else x for x in inputs)
+    return getattr(opset, op)(*values, **attributes)
+
+
+def _is_lengths(x: Any) -> bool:
+    return isinstance(x, list) and all(isinstance(n, int) for n in x)
+
+
+def _pad(self: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    amounts = [n if isinstance(n, int) else opset.Reshape(n, [1]) for n in pad]
+    pairs = list(zip(amounts[0::2], amounts[1::2], strict=True))[::-1]
+    fill = None if value is None or mode != "constant" else opset.CastLike(value, self)
+    return padded(_op, self, len(self.shape), pairs, mode, fill)
+
+
+def _constant_pad(self: Any, pad: Sequence[int], value: float = 0.0) -> Any:
+    return _pad(self, pad, "constant", value)
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    q, k, v = (opset.Cast(x, to=FLOAT) for x in (query, key, value))
+    if enable_gqa:
+        k, v = (
+            x if given.shape[-3] == query.shape[-3] else for_each_head(_op, x, query)
+            for x, given in ((k, key), (v, value))
+        )
+    mask = attn_mask
+    if mask is not None:
+        mask = additive(_op, mask) if mask.dtype == BOOL else opset.Cast(mask, to=FLOAT)
+    return opset.CastLike(attention(_op, q, k, v, len(key.shape), scale, mask, is_causal), query)
+
+
+def _window(
+    rank: int, kernel: Lengths, stride: Lengths, padding: Lengths, dilation: Lengths, ceil_mode: bool
+) -> Window:
+    def per_axis(given: Lengths) -> tuple[int, ...]:
+        lengths = tuple(given) if isinstance(given, Sequence) else (given,)
+        if not all(isinstance(n, int) for n in lengths):
+            raise ExportError("An ONNX pool's window cannot depend on the input's size")
+        return lengths * (rank // len(lengths))
+
+    return Window(
+        per_axis(kernel), per_axis(stride or kernel), per_axis(padding), per_axis(dilation), ceil_mode
+    )
+
+
+def _with_batch(x: Any, rank: int, pool: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:
+    if len(x.shape) == rank + 2:
+        return pool(x)
+    return [opset.Squeeze(y, [0]) for y in pool(opset.Unsqueeze(x, [0]))]
+
+
+def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
+    def pool(window: Window, x: Any) -> Sequence[Any]:
+        source, attributes = max_pool_operands(_op, x, window)
+        y, places = opset.MaxPool(source, **attributes)
+        if not with_indices:
+            return [y]
+        # ONNX counts from the start of the tensor, and torch from the start of the channel.
+        _, own = opset.MaxPool(source, kernel_shape=[1] * rank)
+        places = opset.Sub(places, opset.Slice(own, [0] * rank, [1] * rank, list(range(2, rank + 2))))
+        return [y, places if source is x else _without_padding(places, source, x, rank)]
+
+    def max_pool(
+        self: Any,
+        kernel_size: Sequence[int],
+        stride: Sequence[int] = (),
+        padding: Sequence[int] = (0,),
+        dilation: Sequence[int] = (1,),
+        ceil_mode: bool = False,
+    ) -> Any:
+        window = _window(rank, kernel_size, stride, padding, dilation, ceil_mode)
+        results = _with_batch(self, rank, functools.partial(pool, window))
+        return tuple(results) if with_indices else results[0]
+
+    return max_pool
+
+
+def _without_padding(places: Any, source: Any, x: Any, rank: int) -> Any:
+    """Flat indices into a channel of `x`, from those into `source`, which is `x` with padding at the ends."""
+    flat, stride = opset.Mul(places, 0), [1]
+    for axis in reversed(range(2, rank + 2)):
+        length, own = (opset.Shape(tensor, start=axis, end=axis + 1) for tensor in (source, x))
+        flat = opset.Add(flat, opset.Mul(opset.Mod(places, length), stride))
+        places, stride = opset.Div(places, length), opset.Mul(own, stride)
+    return flat
+
+
+def _avg_pool(rank: int) -> Callable[..., Any]:
+    def avg_pool(
+        self: Any,
+        kernel_size: Sequence[int],
+        stride: Sequence[int] = (),
+        padding: Sequence[int] = (0,),
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Any:
+        window = _window(rank, kernel_size, stride, padding, 1, ceil_mode)
+        zeros = counted_padding(window, count_include_pad, divisor_override)
+        return _with_batch(self, rank, lambda x: [average_pool(_op, x, window, zeros, divisor_override)])[0]
+
+    return avg_pool

@@ -1,0 +1,64 @@
+"""Pools' windows without `ceil_mode`, which means something else to each runtime.
+
+With padding p, stride s and a window that spans d elements, torch's `ceil_mode` makes
+`(n + 2p + s - 1 - d) // s + 1` windows, less any that would start past the input: at most `(n + p - 1) // s + 1`.
+Rounding down, with padding p before and e after, makes `(n + p + e - d) // s + 1`. That is the first count for
+e = p + s - 1 and the second for e = d - 1, so the lesser e gives torch's windows for every length n.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fxquant.io.onnx.builder import Op
+from fxquant.io.onnx.padding import Pairs, padded
+
+
+@dataclass(frozen=True)
+class Window:
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """The padding after each axis."""
+        if not self.ceil_mode:
+            return self.padding
+        axes = zip(self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple(min(p + s - 1, d * (k - 1)) for k, s, p, d in axes)
+
+    def attributes(self, pairs: Pairs) -> dict[str, Any]:
+        before, after = zip(*pairs, strict=True)
+        return {"kernel_shape": self.kernel, "strides": self.stride, "pads": (*before, *after)}
+
+
+def max_pool_operands(op: Op, x: Any, window: Window) -> tuple[Any, dict[str, Any]]:
+    """MaxPool's input and attributes. ONNX Runtime wants less padding than the kernel, even a dilated one."""
+    ends = [min(end, k - 1) for end, k in zip(window.ends, window.kernel, strict=True)]
+    rest = [(0, end - within) for end, within in zip(window.ends, ends, strict=True)]
+    attributes = window.attributes(list(zip(window.padding, ends, strict=True)))
+    return padded(op, x, len(ends) + 2, rest, fill=-math.inf), {**attributes, "dilations": window.dilation}
+
+
+def counted_padding(window: Window, count_include_pad: bool, divisor: int | None) -> Pairs:
+    """The padding that an average takes for zeros. It leaves the rest out."""
+    if divisor is not None:
+        return list(zip(window.padding, window.ends, strict=True))
+    return [(p, p) if count_include_pad else (0, 0) for p in window.padding]
+
+
+def average_pool(
+    op: Op, x: Any, window: Window, zeros: Pairs, divisor: int | None, *, is_padded: bool = False
+) -> Any:
+    """`zeros` comes from `counted_padding`, and `is_padded` says that `x` has them already."""
+    axes = zip(window.padding, window.ends, zeros, strict=True)
+    left_out = [(p - before, end - after) for p, end, (before, after) in axes]
+    if not is_padded and any(map(any, zeros)) and not any(map(any, left_out)):
+        y = op("AveragePool", x, count_include_pad=1, **window.attributes(zeros))
+    else:
+        x = x if is_padded else padded(op, x, len(zeros) + 2, zeros)
+        y = op("AveragePool", x, count_include_pad=0, **window.attributes(left_out))
+    return y if divisor is None else op("Mul", y, math.prod(window.kernel) / divisor)
