@@ -49,7 +49,9 @@ def check_float_model(model: Any) -> None:
 def warn_if_training(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if module.training and isinstance(module, BatchNormBase | DropoutBase):
-            message = f"{path} is in train mode. The result computes what the model does after model.eval()."
+            message = (
+                f"{path} is in train mode. The result computes what the model does with it in eval mode."
+            )
             warnings.warn(message, FxQuantWarning, stacklevel=3)
             return
 

@@ -96,6 +96,8 @@ class _TermReader:
             except (IndexError, TypeError):  # an index that is computed
                 return name_of(value)
         name = _NAMES.get(value.target)
+        if name == "not":
+            return _negated(operands[0])
         if name in ("==", "!="):
             same = _equality(*operands)
             return same if name == "==" else _negated(same)
