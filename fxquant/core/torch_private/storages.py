@@ -1,5 +1,7 @@
 """Tensors as C code sees them, and the shared memory behind them."""
 
+from typing import Any
+
 import torch
 
 
@@ -10,8 +12,9 @@ def handle_target(tensor: torch.Tensor) -> int:
 
 def mapped_again(shared: torch.UntypedStorage) -> torch.UntypedStorage | None:
     """Another mapping of the same shared memory, or None for a mapped file that has been closed."""
+    untyped: Any = shared
     try:
-        descriptor = shared._get_shared_fd()
+        descriptor = untyped._get_shared_fd()
     except RuntimeError:  # It is shared by name, and asking for that name moves nothing.
-        return torch.UntypedStorage._new_shared_filename_cpu(*shared._share_filename_cpu_())
-    return None if descriptor < 0 else torch.UntypedStorage._new_shared_fd_cpu(descriptor, shared.nbytes())
+        return untyped._new_shared_filename_cpu(*untyped._share_filename_cpu_())
+    return None if descriptor < 0 else untyped._new_shared_fd_cpu(descriptor, shared.nbytes())
