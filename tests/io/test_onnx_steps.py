@@ -13,7 +13,7 @@ from onnx import helper
 
 from fxquant.io.onnx import protos
 from fxquant.io.onnx.builder import GraphBuilder
-from fxquant.io.onnx.channels import state_channels
+from fxquant.io.onnx.folding import guard_folding
 from fxquant.io.onnx.outline import OPSET
 from fxquant.io.onnx.writer import FORMS, StepWriter
 from fxquant.kernels import shapes, steps
@@ -48,7 +48,7 @@ def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=No
     )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=protos.IR_VERSION)
-    state_channels(model)
+    guard_folding(model)
     return model.SerializeToString()
 
 

@@ -29,7 +29,11 @@ def _layer(step: steps.Layer, w: StepWriter) -> str:
             # OpenVINO fails on, or misreads, a residual that it fuses into a conv and must broadcast.
             y, residual = w.fenced(y), w.fenced(residual)
         y = w.op("Add", y, residual)
-    return activated(w, step, y, step.activation)
+    y = activated(w, step, y, step.activation)
+    # OpenVINO fuses a conv's per-channel input shift into a linear just before it, whose channels come last.
+    convs = (other for other in w.program.steps if isinstance(other, steps.Conv | steps.ConvTranspose))
+    feeds_conv = not trailing and any(conv.inputs[0] == step.output for conv in convs)
+    return w.fenced(y) if feeds_conv else y
 
 
 def _static(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | None) -> str:

@@ -84,7 +84,9 @@ def _mean(step: steps.Mean, w: StepWriter) -> str:
 def _reduce(step: steps.Reduce, w: StepWriter) -> str:
     kind = {"sum": "ReduceSum", "norm": "ReduceL2", "max": "ReduceMax"}[step.op]
     axes = sorted(axis % w.rank(step.inputs[0]) for axis in step.axes)
-    return _reduced(step, w, w.real(step.inputs[0]), lambda x: w.op(kind, x, axes, keepdims=step.keepdim))
+    y = _reduced(step, w, w.real(step.inputs[0]), lambda x: w.op(kind, x, axes, keepdims=step.keepdim))
+    # OpenVINO is wrong where it fuses a later Q node into a maximum.
+    return w.fenced(y) if step.op == "max" else y
 
 
 def _reduced(step: steps.Step, w: StepWriter, x: str, reduce: Callable[[str], str]) -> str:

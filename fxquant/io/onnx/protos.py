@@ -9,7 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from fxquant.io.onnx.builder import GraphBuilder, Int4, OnnxNode
-from fxquant.io.onnx.channels import state_channels
+from fxquant.io.onnx.folding import guard_folding
 from fxquant.io.onnx.outline import DOMAIN, OPSET
 
 IR_VERSION = 10
@@ -67,7 +67,7 @@ def fill_in(
     model.ClearField("opset_import")
     model.opset_import.extend([helper.make_opsetid("", OPSET), *imports])
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "fxquant", ""
-    state_channels(model)
+    guard_folding(model)
 
 
 def node_proto(node: OnnxNode) -> onnx.NodeProto:

@@ -173,13 +173,16 @@ class StepWriter:
         return self.op("Squeeze", apply(self.op("Unsqueeze", x, [0])), [0])
 
     def _axis_length(self, name: str, axis: int) -> str:
-        x = self._stored[name]
-        if axis < 2 or not any(isinstance(s, steps.Conv) and s.mode == "static" for s in self.program.steps):
+        x, rank = self._stored[name], self.rank(name)
+        convs = (step for step in self.program.steps if isinstance(step, steps.Conv))
+        if rank < 3 or not any(
+            self.conv_ranges is not None or c.output in self.program.formats for c in convs
+        ):
             return self.op("Shape", x, start=axis, end=axis + 1)
-        # OpenVINO would trace a free length back to the conv that made it and read it there, and a conv with a
-        # second reader gets a wrong bias. It does not see through the padding of an empty slice.
-        pairs = [(0, int(other == axis)) for other in range(self.rank(name))]
-        longer = self.padded(self.op("Slice", x, [0], [0], [1]), self.rank(name), pairs)
+        # OpenVINO would trace a free length back to a conv and read it there, and it rounds the result of a conv
+        # with a second reader wrongly. It does not see through the padding of an empty slice.
+        empty = self.op("Slice", x, [0], [0], [int(axis != 1)])
+        longer = self.padded(empty, rank, [(0, int(other == axis)) for other in range(rank)])
         return self.op("Sub", self.op("Shape", longer, start=axis, end=axis + 1), [1])
 
     def _store(self, name: str, x: str) -> str:

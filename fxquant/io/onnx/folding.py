@@ -1,24 +1,47 @@
-"""States how many channels a value has, where OpenVINO needs to know and the graph does not say.
+"""Guards the two cases in which OpenVINO folds a per-channel Mul or Add into a later QuantizeLinear wrongly.
 
-OpenVINO folds a per-channel Mul or Add into a later QuantizeLinear, also across pools and moves. If the number of
-channels is free in its eyes, as it is after a Reshape or Flatten of free sizes, the folded node gives wrong numbers.
+Both show only in the whole graph, since the constant and the free sizes may come from ops left to torch.
 """
 
 import math
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 _FOLDED = ("Mul", "Div", "Add", "Sub", "LayerNormalization")
 _LARGEST_SHAPE = 64
 """Constants with more elements hold no shape, so shape inference is spared their contents."""
 
 
-def state_channels(model: onnx.ModelProto) -> None:
-    """Expands such a node's operand to the constant's shape, which changes nothing but what is known of it."""
+def guard_folding(model: onnx.ModelProto) -> None:
+    if any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+        _state_channels(model)
+        _keep_signs(model.graph)
+
+
+def _keep_signs(graph: onnx.GraphProto) -> None:
+    """Factors of both signs lose them. A Max with minus infinity keeps such a product from its QuantizeLinear."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    rounded = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type not in ("Mul", "Div") or (result := node.output[0]) not in rounded:
+            continue
+        factors = (numpy_helper.to_array(constants[name]) for name in node.input if name in constants)
+        if any(factor.size > 1 and (factor < 0).any() for factor in factors):
+            floor = helper.make_tensor(f"{result}/floor", onnx.TensorProto.FLOAT, [], [-math.inf])
+            graph.initializer.append(floor)
+            node.output[0] = f"{result}/product"
+            fence = helper.make_node("Max", [node.output[0], floor.name], [result], f"{result}/fence")
+            graph.node.insert(index + 1, fence)
+
+
+def _state_channels(model: onnx.ModelProto) -> None:
+    """The number of channels must be known, and after a Reshape or Flatten of free sizes it is not.
+
+    An Expand of the operand to the constant's shape changes nothing but what is known of it.
+    """
     graph = model.graph
-    if all(node.op_type != "QuantizeLinear" for node in graph.node):
-        return
     constants, known = {tensor.name: list(tensor.dims) for tensor in graph.initializer}, _fixed_axes(model)
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
