@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from fxquant.capture.conditions import Term, check_inputs, describe, require
 from fxquant.capture.guards import term_of
@@ -37,8 +37,9 @@ class SizeChecks:
 
     def take_over(self, graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=require):
-            value, where, relation = *node.args, None
-            if isinstance(value, Node) and value.target in (operator.eq, operator.ne) and value.args[1] == 0:
+            arguments: Any = node.args
+            (value, where), relation = arguments, None
+            if getattr(value, "target", None) in (operator.eq, operator.ne) and value.args[1] == 0:
                 value, relation = value.args[0], value.target.__name__
             with graph.inserting_before(node):
                 graph.call_function(self.require, (value, where, relation))

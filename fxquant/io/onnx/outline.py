@@ -138,7 +138,7 @@ def _results(result: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     """A call's output, and by name the tensors that it only stores in its arguments, which ONNX must return."""
     if not isinstance(result, Outcome):
         return result, {}
-    returned, stored = set(map(id, leaves_of(result.output))), {}
+    returned, stored = set(map(id, leaves_of(result.output))), dict[str, torch.Tensor]()
     for place, parts in zip(result.ledger.changed, result.stored, strict=True):
         for key, part in parts.items():
             if (

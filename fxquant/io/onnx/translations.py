@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnxscript import opset21 as opset
+from onnxscript import opset21
 
 from fxquant.io.onnx.attention import additive, attention, for_each_head
 from fxquant.io.onnx.builder import BOOL, FLOAT
@@ -14,6 +14,8 @@ from fxquant.io.onnx.windows import Window, average_pool, counted_padding, max_p
 from fxquant.io.onnx.writer import ExportError
 
 aten = torch.ops.aten
+opset: Any = opset21
+"""Under torch.onnx its ops also take Python's numbers and lists, which their annotations do not say."""
 Lengths = int | Sequence[int]
 
 

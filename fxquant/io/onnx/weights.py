@@ -69,15 +69,20 @@ class Rows:
         return replace(self, values=values.to(torch.int8), scale=scale.float())
 
 
-def dequantized(w: StepWriter, rows: Rows, values: torch.Tensor, axis: int, unsigned: bool = False) -> str:
-    """`values` are those of `rows` in another layout, in which the rows run along `axis`."""
+def dequantized(
+    w: StepWriter, rows: Rows, values: torch.Tensor, axis: int, unsigned: bool = False, offsets: bool = True
+) -> str:
+    """`values` are those of `rows` in another layout, in which the rows run along `axis`.
+
+    Without `offsets`, DequantizeLinear's zero points are 0, and the real ones are taken off in float.
+    """
     assert rows.scale is not None
     scale, zero_point, options = rows.scale, rows.zero_point, {"axis": axis}
     if rows.group_size is not None:
         scale, zero_point = scale.movedim(0, axis), zero_point.movedim(0, axis)
         options = {"axis": 1 - axis, "block_size": rows.group_size}
     limit = 2 ** (rows.bits - 1)
-    whole = zero_point.round().clamp(-limit, limit - 1)
+    whole = zero_point.round().clamp(-limit, limit - 1) if offsets else torch.zeros_like(zero_point)
     stored = [_stored(w, tensor, rows.bits, unsigned) for tensor in (values, whole)]
     weight = w.op("DequantizeLinear", stored[0], scale, stored[1], **options)
     if torch.equal(whole, zero_point):
@@ -109,11 +114,12 @@ def layer_weight(w: StepWriter, step: steps.Layer, rows: Rows) -> str:
     if rows.scale is None:
         return w.constant(values)
     # OpenVINO's transposed conv is wrong for weights with a zero point, and ONNX Runtime's is a float one.
-    unsigned = w.unsigned_weights and groups is None
+    offsets = groups is None
+    unsigned = w.unsigned_weights and offsets
     if is_linear or (rows.group_size is None and groups in (None, 1)):
-        return dequantized(w, rows, values, int(is_linear or groups == 1), unsigned)
+        return dequantized(w, rows, values, int(is_linear or groups == 1), unsigned, offsets)
     # No axis of torch's layout lists the scales, so the rows are dequantized and then rearranged.
-    weight = w.padded(dequantized(w, rows, rows.values, 0, unsigned), 2, [(0, -rows.filler)])
+    weight = w.padded(dequantized(w, rows, rows.values, 0, unsigned, offsets), 2, [(0, -rows.filler)])
     if groups is not None:
         weight = w.op("Reshape", weight, [groups, shape[1], shape[0] // groups, -1])
         weight = w.op("Transpose", weight, perm=[0, 2, 1, 3])
