@@ -50,7 +50,7 @@ def _sizes_by_formula() -> Iterator[None]:
     def any_slice_bound(size: Any, index: Any) -> Any:
         return _clamped(size, index) if (known := slice_bound(size, index)) is None else known
 
-    pools.pooling_output_shape_pad_lr, slices._compute_slice_index = _pooled_length, any_slice_bound  # type: ignore[assignment]
+    pools.pooling_output_shape_pad_lr, slices._compute_slice_index = _pooled_length, any_slice_bound
     try:
         yield
     finally:

@@ -64,7 +64,9 @@ def _dynamic(step: steps.Layer, w: StepWriter, rows: Rows, bias: torch.Tensor | 
         )
     else:  # a conv pads with zeros, so its input must be centred first
         centred = w.padded(w.op("Sub", whole, zero_point), w.rank(source), _padding(step, rows))
-        sums = _product(step, w, centred, rows)
+        # OpenVINO reads that Sub as a zero point, which its transposed conv then gets wrong.
+        is_transposed = isinstance(step, steps.ConvTranspose)
+        sums = _product(step, w, w.fenced(centred) if is_transposed else centred, rows)
     return _plus(step, w, w.op("Mul", sums, scale), bias)
 
 
