@@ -10,6 +10,8 @@ import torch
 import fxquant
 from fxquant.kernels import program, sizes, steps
 from tests.io.samples import FIXTURES, small_cnn
+from tests.support.checks import sqnr
+from tests.support.loops import Cell, Refiner
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,17 @@ def test_a_state_dict_gives_what_it_gave(runs):
         model = fxquant.convert_fx(fxquant.prepare_fx(small_cnn(), None, (runs["x"],)))
     model.load_state_dict(safetensors.torch.load_file(FIXTURES / "state_dict_v1.safetensors"))
     assert torch.equal(model(runs["x"]), runs["state_dict_v1"])
+
+
+@pytest.mark.parametrize(("name", "build"), [("cell", lambda: Cell(16, 16)), ("refiner", Refiner)])
+def test_compressed_descriptions_and_shared_constants(name, build):
+    stored = safetensors.torch.load_file(FIXTURES / "loops_v1.safetensors")
+    x, y, prefix = stored[f"{name}.x"], stored[f"{name}.y"], f"{name}.state."
+    with pytest.warns(fxquant.FxQuantWarning, match="(?i)calibration"):
+        fresh = fxquant.convert_fx(fxquant.prepare_fx(build(), None, (x,)))
+    fresh.load_state_dict({k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)})
+    for model in (fresh, fxquant.load(FIXTURES / f"{name}_v1.fxq")):
+        assert sqnr(y, model(x)) > 50
 
 
 def test_programs_keep_the_names_that_files_use():
