@@ -127,7 +127,7 @@ def main():
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     runs = safetensors.torch.load_file(FIXTURES / "runs_v1.safetensors")
-    inputs, files = (runs["x"], runs["tokens"]), sorted(FIXTURES.glob("*.fxq"))
+    inputs, files = (runs["x"], runs["tokens"]), sorted(FIXTURES.glob("*model_v1.fxq"))
     for file in files:
         fxquant.load(file)(*inputs)  # imports and first compilations belong to no case
     originals = [container.read(file, "model", 1) for file in files]

@@ -210,7 +210,9 @@ def test_a_batch_of_one_that_meets_a_fixed_one_stays_free(path):
 )
 def test_a_layer_that_is_called_again_is_stored_once(build, shape, mode, weight_type, path):
     model, x = build(), torch.randn(shape)
-    mapping = fxquant.get_default_qconfig_mapping(mode=mode, weight_bits=4 if mode == "weight_only" else 8)
+    # Without VNNI, OpenVINO's products saturate on signed weights of more than 7 bits.
+    bits = {"auto": 4, "int8": 7, "uint8": 8}[weight_type]
+    mapping = fxquant.get_default_qconfig_mapping(mode=mode, weight_bits=bits)
     quantized = converted_on(model, (x,), mapping, backend="portable")
     fxquant.export_onnx(quantized, (x,), path, weight_type=weight_type)
     weights = [weight.numel() for weight in model.parameters() if weight.dim() > 1]

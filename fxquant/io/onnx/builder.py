@@ -50,8 +50,12 @@ class GraphBuilder:
         self.nodes.append(OnnxNode(op, names, self._name(op), attributes))
         return self.nodes[-1].output
 
-    def constant(self, value: Any) -> str:
-        """A tensor, number or list. Python's ints become int64, and every float becomes float32."""
+    def constant(self, value: Any, shared: bool = True) -> str:
+        """A tensor, number or list. Python's ints become int64, and every float becomes float32.
+
+        Unless it is `shared`, a runtime sees it as this caller's alone, though the file holds it once: later
+        callers get a Slice of all of it, which is folded on loading. No two are alike, or they would merge.
+        """
         tensor = value.values if isinstance(value, Int4) else torch.as_tensor(value, device="cpu").detach()
         tensor = (tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous()
         key = (
@@ -63,16 +67,16 @@ class GraphBuilder:
         if key not in self._by_content:
             self._by_content[key] = name = self._name("constant")
             self.initializers[name] = Int4(tensor) if isinstance(value, Int4) else tensor
-        return self._by_content[key]
-
-    def unshared(self, tensor: torch.Tensor) -> str:
-        """A constant that a runtime sees as this caller's alone, though the file holds it once.
-
-        Later callers get a Slice of all of it, which is folded on loading. No two are alike, or they would merge.
-        """
-        name = self.constant(tensor)
+        name = self._by_content[key]
+        if shared:
+            return name
         self._readers[name] += 1
-        return name if self._readers[name] == 1 else self.op("Slice", name, [0], [END - self._readers[name]])
+        if self._readers[name] == 1:
+            return name
+        if tensor.dim() == 0:
+            self.initializers[name := self._name("constant")] = tensor
+            return name
+        return self.op("Slice", name, [0], [END - self._readers[name]])
 
     def _name(self, stem: str) -> str:
         name = stem = f"{self.scope}/{stem}"

@@ -28,7 +28,7 @@ class Rows:
     bits: int
     group_size: int | None
     filler: int = 0
-    """How many columns of zeros complete the last group, as OpenVINO takes only whole ones."""
+    """How many columns of zeros complete the last group or byte, as OpenVINO takes only whole ones."""
 
     @classmethod
     def of(cls, weight: steps.Weight, w: StepWriter, transposed_groups: int | None = None) -> "Rows":
@@ -41,7 +41,8 @@ class Rows:
         zeros = torch.zeros(len(values) if scale is None else scale.shape)
         zero_point = zeros if weight.zero_point is None else w.constants[weight.zero_point]
         if weight.group_size is None:
-            return cls(values, scale, zero_point, weight.bits, None)
+            filler = values.shape[1] % 2 if weight.bits == 4 else 0
+            return cls(F.pad(values, (0, filler)), scale, zero_point, weight.bits, None, filler)
         # A group wider than its row need not be filled up, but ONNX Runtime's kernels want a power of two.
         size = min(weight.group_size, max(_LEAST_GROUP, 1 << (values.shape[1] - 1).bit_length()))
         filler = -values.shape[1] % size
@@ -103,7 +104,7 @@ def _stored(w: StepWriter, whole: torch.Tensor, bits: int, unsigned: bool) -> st
     if unsigned:
         return w.constant((whole.short() + 128).to(torch.uint8))
     # ONNX Runtime rewrites int8 weights and their zero points in place, and fails on any that are shared.
-    return w.unshared(whole.to(torch.int8))
+    return w.constant(whole.to(torch.int8), shared=False)
 
 
 def layer_weight(w: StepWriter, step: steps.Layer, rows: Rows) -> str:

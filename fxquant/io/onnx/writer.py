@@ -56,7 +56,7 @@ class StepWriter:
         conv_ranges: Mapping[str, Range] | None = None,
         unsigned_weights: bool = False,
     ) -> None:
-        self.op, self.constant, self.unshared = builder.op, builder.constant, builder.unshared
+        self.op, self.constant = builder.op, builder.constant
         self._builder = builder
         self.program, self.constants = program, {name: tensor.cpu() for name, tensor in constants.items()}
         self.unsigned_weights, self.conv_ranges = unsigned_weights, conv_ranges
