@@ -9,8 +9,9 @@ from tabulate import tabulate
 from benchmarks import engines, timing
 from benchmarks.models import RECIPES, Workload
 from benchmarks.speed import add_workload_options
-from fxquant.kernels import shapes, steps
+from fxquant import steps
 from fxquant.nn.region import Region
+from fxquant.program import shapes
 
 
 def step_times(

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.timing import seconds
-from fxquant.kernels.native.codegen import I8, I16, I32, I64, PTR, Builder
-from fxquant.kernels.native.codegen.jit import compile_routine, llvm
-from fxquant.kernels.native.targets import current_target
+from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder
+from fxquant.backends.cpu.codegen.jit import compile_routine, llvm
+from fxquant.backends.cpu.targets import current_target
 
 _PACKAGES = ("torch", "torchao", "onnxruntime", "openvino", "nncf", "llvmlite")
 _SUMS = 10

@@ -6,11 +6,12 @@ import typing as _typing
 
 import torch as _torch
 
+# Exported, traced and pickled models need the op `fxquant::run`, an output type and the former module paths
+# before any name is asked for.
+import fxquant.backends.library as _library  # noqa: F401
 import fxquant.core.forks as _forks
-
-# Exported and traced models need the op `fxquant::run` and an output type before any name is asked for.
+import fxquant.core.moved as _moved  # noqa: F401
 import fxquant.core.output as _output  # noqa: F401
-import fxquant.kernels.library as _library  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -10,11 +10,11 @@ import pytest
 from torch import nn
 
 import fxquant
+from fxquant.backends.cpu.codegen import Builder
+from fxquant.backends.cpu.codegen.jit import assembly
+from fxquant.backends.cpu.formats import Storage, Stored
+from fxquant.backends.cpu.targets import current_target
 from fxquant.cli.arguments import parse
-from fxquant.kernels.native.codegen import Builder
-from fxquant.kernels.native.codegen.jit import assembly
-from fxquant.kernels.native.formats import Storage, Stored
-from fxquant.kernels.native.targets import current_target
 from tests.support.nets import Block, conv, image
 
 ROOT = Path(__file__).parents[1]

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 import fxquant
+from fxquant.backends.portable import Frame
 from fxquant.cli.arguments import build_parsers
 from fxquant.graph.registry import Call
 from fxquant.io.onnx.builder import GraphBuilder
 from fxquant.io.onnx.writer import StepWriter
-from fxquant.kernels.portable import Frame
-from fxquant.kernels.program import Program
 from fxquant.ops.builder import StepBuilder
+from fxquant.program.program import Program
 from tests.support.nets import conv, image
 
 MODULES = ["fxquant", "fxquant.nn", "fxquant.nn.reference", "fxquant.extend"]

@@ -8,7 +8,7 @@ import torch
 from fxquant.accuracy.records import InputRecord
 from fxquant.accuracy.refinement import Refinement
 from fxquant.core.qparams import WeightQParams
-from fxquant.passes.quantize_weights import correctable_rows, over_gain, weight_grid
+from fxquant.passes.numerics.quantize_weights import correctable_rows, over_gain, weight_grid
 
 _PANEL = 64
 """Columns are rounded one by one, and their errors are passed on to the rest so many at a time."""

@@ -9,8 +9,8 @@ from fxquant.accuracy.refinement import Refinement, SharedInput
 from fxquant.accuracy.trials import Trial
 from fxquant.graph.registry import Call, recognise
 from fxquant.ops.layer import LayerOp
-from fxquant.passes.gains import bounded, smoothing_gains
-from fxquant.passes.operands import is_only_moved
+from fxquant.passes.numerics.gains import bounded, smoothing_gains
+from fxquant.passes.numerics.operands import is_only_moved
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _RANGE_SHARES = (0.5, 0.7, 0.85, 1.25)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fxquant.passes.taps import OUTSIDE, tap_sources
+from fxquant.passes.numerics.taps import OUTSIDE, tap_sources
 
 _WIDEST_BLOCK = 2304
 """Columns are fitted in blocks of at most so many, as memory and time go with the square."""

@@ -18,11 +18,11 @@ from fxquant.graph.model import Model
 from fxquant.graph.registry import Call
 from fxquant.observers.presets import uint8_activation_observer
 from fxquant.observers.site import ObserverSite
-from fxquant.passes.decide import decide_layers, layer_call
-from fxquant.passes.decisions import LayerChoice, Rounding
-from fxquant.passes.noise import Channels, channels_of
-from fxquant.passes.repeated_layers import linked_inputs, repeated_layers, share_means
-from fxquant.passes.to_reference import without_observers
+from fxquant.passes.numerics.decide import decide_layers, layer_call
+from fxquant.passes.numerics.decisions import LayerChoice, Rounding
+from fxquant.passes.numerics.noise import Channels, channels_of
+from fxquant.passes.numerics.repeated_layers import linked_inputs, repeated_layers, share_means
+from fxquant.passes.numerics.to_reference import without_observers
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
 _LEAST_IMPROVEMENT = 0.03

@@ -15,9 +15,9 @@ from fxquant.core.errors import FxQuantError
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
-from fxquant.passes.decide import decide_layers, layer_call
-from fxquant.passes.quantize_weights import reference_layer
-from fxquant.passes.to_reference import without_observers
+from fxquant.passes.numerics.decide import decide_layers, layer_call
+from fxquant.passes.numerics.quantize_weights import reference_layer
+from fxquant.passes.numerics.to_reference import without_observers
 
 _SAMPLES = 16
 _MOST_CALLS = 8

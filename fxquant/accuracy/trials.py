@@ -11,10 +11,10 @@ from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.registry import Call
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.statistics import ChannelStatistics
-from fxquant.passes.balanced_rounding import balanced_values
-from fxquant.passes.decisions import LayerChoice
-from fxquant.passes.noise import TINY, RowSample, column_power
-from fxquant.passes.quantize_weights import correctable_rows, weight_grid
+from fxquant.passes.numerics.balanced_rounding import balanced_values
+from fxquant.passes.numerics.decisions import LayerChoice
+from fxquant.passes.numerics.noise import TINY, RowSample, column_power
+from fxquant.passes.numerics.quantize_weights import correctable_rows, weight_grid
 
 _MEASURED_ROWS = 192
 

@@ -5,18 +5,18 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxquant.api.checks import check_stage, ordinary_tensors, warn_of_hooks
+from fxquant.backends.executor import check_backend
 from fxquant.config.options import convert_options
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import name_of
 from fxquant.graph.watch import after_pass
-from fxquant.kernels.executor import check_backend
 from fxquant.nn.reference import ReferenceLayer
-from fxquant.passes.custom_modules import swap_in_quantized
 from fxquant.passes.initial_state import restore_initial_state
-from fxquant.passes.lower import lower
-from fxquant.passes.qat_to_reference import trained_to_reference
-from fxquant.passes.rules import layers_set_to_float
-from fxquant.passes.to_reference import to_reference
+from fxquant.passes.lowering.lower import lower
+from fxquant.passes.normalise.custom_modules import swap_in_quantized
+from fxquant.passes.numerics.to_reference import to_reference
+from fxquant.passes.planning.rules import layers_set_to_float
+from fxquant.passes.training.to_reference import trained_to_reference
 
 
 def convert_to_reference_fx(

@@ -12,10 +12,10 @@ from fxquant.api.calibration import calibrate
 from fxquant.api.checks import check_module, check_stage, ordinary_tensors
 from fxquant.api.conversion import convert_fx
 from fxquant.api.preparation import prepare_fx
+from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import Batches, ToInputs, as_arguments, calls_from, guess_arguments
 from fxquant.config import get_default_qconfig_mapping
 from fxquant.core.errors import ConfigError
-from fxquant.kernels.executor import check_backend
 
 
 def quantize(

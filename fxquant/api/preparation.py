@@ -10,15 +10,15 @@ from fxquant.api.checks import check_float_model, check_module, ordinary_tensors
 from fxquant.api.preserved import preserve
 from fxquant.capture import capture
 from fxquant.capture.batches import Arguments, CallForm, as_arguments, guess_arguments
-from fxquant.capture.twin import unwrapped
+from fxquant.capture.copies import unwrapped
 from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
 from fxquant.passes.initial_state import record_initial_state
-from fxquant.passes.insert_observers import insert_observers, weights_fingerprint
+from fxquant.passes.planning.insert_observers import insert_observers, weights_fingerprint
+from fxquant.passes.planning.rules import Rules
 from fxquant.passes.prepare import fuse, plan_model, rewrite_padding
-from fxquant.passes.qat_capture import capture_for_training
-from fxquant.passes.rules import Rules
+from fxquant.passes.training.capture import capture_for_training
 
 
 def prepare_fx(

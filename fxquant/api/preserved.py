@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxquant.api.stand_in import AbsentWeight, Methods
-from fxquant.capture.twin import copy_model, settle_weights, unwrapped
+from fxquant.capture.copies import copy_model, settle_weights, unwrapped
 from fxquant.core.torch_private.modules import buffer_table, hook_tables, own_state, parameter_table
 from fxquant.graph.edits import attribute, safe_name
 from fxquant.graph.model import Model

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fxquant.capture.twin import copy_model
+from fxquant.capture.copies import copy_model
 from fxquant.core.errors import ConfigError, FxQuantWarning
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.graph.edits import attribute, attribute_or

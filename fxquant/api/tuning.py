@@ -16,14 +16,14 @@ from fxquant.api.calibration import calibrate
 from fxquant.api.checks import check_module, ordinary_tensors
 from fxquant.api.conversion import convert_fx
 from fxquant.api.one_call import prepare_on
+from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import ToInputs, calls_from, iterate
-from fxquant.capture.twin import copy_model
+from fxquant.capture.copies import copy_model
 from fxquant.config import QConfigMapping, get_default_qconfig
 from fxquant.config.mapping import as_mapping
 from fxquant.core.errors import ConfigError, FxQuantWarning
 from fxquant.io import site_state
 from fxquant.io.observer_state import sites_of
-from fxquant.kernels.executor import check_backend
 from fxquant.passes.initial_state import has_state
 
 

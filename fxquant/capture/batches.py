@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fxquant.capture.boundary import required_parameters
+from fxquant.capture.copies import unwrapped
 from fxquant.capture.dropped_inputs import warn_of_dropped_input
 from fxquant.capture.structure import parts_of
-from fxquant.capture.twin import unwrapped
 from fxquant.core.errors import ConfigError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

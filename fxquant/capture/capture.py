@@ -10,24 +10,25 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxquant.capture import export, symbolic
 from fxquant.capture.boundary import Boundary, attach_outputs
-from fxquant.capture.exported_gradients import trace_with_gradients
+from fxquant.capture.checks.hooks import HookWatch, without_global_hooks
+from fxquant.capture.checks.layouts import guard_layout
+from fxquant.capture.checks.oracle import Oracle
+from fxquant.capture.checks.refusals import refusal
+from fxquant.capture.checks.size_caches import emptied, filled_caches
+from fxquant.capture.checks.stale_results import allow_stale_results
+from fxquant.capture.checks.torch_transformers import zero_padded_positions
+from fxquant.capture.copies import attributes_restored, copy_model, settle_weights, sibling
+from fxquant.capture.export import trace as export
+from fxquant.capture.export.gradients import trace_with_gradients
+from fxquant.capture.export.size_one import allow_sizes_of_one
 from fxquant.capture.flat import FlatGraph
-from fxquant.capture.hooks import HookWatch, without_global_hooks
 from fxquant.capture.in_place import isolate_writes
-from fxquant.capture.layouts import guard_layout
-from fxquant.capture.oracle import Oracle
 from fxquant.capture.origins import record_origins
-from fxquant.capture.ranks import fold_rank_reads
-from fxquant.capture.refusals import refusal
-from fxquant.capture.size_caches import emptied, filled_caches
-from fxquant.capture.size_one import allow_sizes_of_one
-from fxquant.capture.stale_results import allow_stale_results
 from fxquant.capture.structure import cloned
-from fxquant.capture.symbolic import Effort
-from fxquant.capture.torch_transformers import zero_padded_positions
-from fxquant.capture.twin import attributes_restored, copy_model, settle_weights, sibling
+from fxquant.capture.symbolic import trace as symbolic
+from fxquant.capture.symbolic.ranks import fold_rank_reads
+from fxquant.capture.symbolic.trace import Effort
 from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
 from fxquant.core.torch_private.modules import awaits_first_call
 from fxquant.graph.edits import PathChooser, is_constant, module_of

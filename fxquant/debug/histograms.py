@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from fxquant.core.qparams import ActivationQParams
-from fxquant.kernels.program import Quant
 from fxquant.observers.statistics import finite_values
+from fxquant.program.program import Quant
 
 BINS = 96
 MARGIN = 0.25

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.capture import capture
 from fxquant.capture.batches import Arguments
 from fxquant.core.errors import CaptureError, FxQuantWarning
@@ -19,13 +20,13 @@ from fxquant.debug.replay import LoneStep, Walker
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
-from fxquant.kernels import coefficients, steps
-from fxquant.kernels.program import Program, Quant, Step
-from fxquant.kernels.stages import last_uses
 from fxquant.nn.region import Region
-from fxquant.passes.fold_batch_norm import fold_batch_norms
-from fxquant.passes.lower import lower
+from fxquant.passes.lowering.lower import lower
+from fxquant.passes.normalise.fold_batch_norm import fold_batch_norms
 from fxquant.passes.prepare import normalise
+from fxquant.program import coefficients
+from fxquant.program.program import Program, Quant, Step
+from fxquant.program.stages import last_uses
 
 Values = dict[str, torch.Tensor]
 

@@ -12,15 +12,13 @@ from torch import nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from fxquant import steps
 from fxquant.core.errors import FxQuantError
 from fxquant.core.qparams import ActivationQParams
 from fxquant.debug.parts import inside
 from fxquant.graph.edits import module_of, owner, target_of
 from fxquant.graph.facts import TensorInfo, facts, name_of, tensor_of
 from fxquant.graph.registry import recognise
-from fxquant.kernels import shapes, steps
-from fxquant.kernels.program import Program, Quant, Step
-from fxquant.kernels.sizes import Shape
 from fxquant.nn.embedding import ReferenceEmbedding
 from fxquant.nn.qat import TrainingLayer
 from fxquant.nn.reference import ReferenceLayer
@@ -28,6 +26,9 @@ from fxquant.nn.region import Region, StepNote
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.builder import measures
+from fxquant.program import shapes
+from fxquant.program.program import Program, Quant, Step
+from fxquant.program.sizes import Shape
 
 Kind = Literal["input", "constant", "size", "observer", "rounding", "op", "output"]
 _STEP_SETTINGS = ("kernel", "stride", "dilation", "padding", "groups", "amounts", "axis", "axes", "size")

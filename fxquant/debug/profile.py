@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant import steps
 from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
@@ -19,8 +20,8 @@ from fxquant.debug.outline import layer_macs, outline
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
 from fxquant.debug.tables import Column, Result
 from fxquant.graph.macs import MacCounter
-from fxquant.kernels import shapes, steps
 from fxquant.nn.region import Region
+from fxquant.program import shapes
 
 BUDGET = 1.0
 """Seconds after which no more rounds are begun, unless `repeats` is given."""

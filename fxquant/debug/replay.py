@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from fxquant import steps
+from fxquant.backends.executor import Executable
 from fxquant.capture.batches import Arguments
 from fxquant.capture.structure import cloned
-from fxquant.kernels import dataflow, steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Constants, Program, Quant, Step
+from fxquant.program import dataflow
+from fxquant.program.program import Constants, Program, Quant, Step
 
 
 class Walker(Interpreter):

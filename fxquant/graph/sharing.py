@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
-from fxquant.kernels.ownership import owned_copy
+from fxquant.program.ownership import owned_copy
 
 ALIASES = "shared_constants"
 """A state_dict's table from each key that it leaves out to the key that holds the tensor.

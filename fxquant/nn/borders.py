@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from fxquant.kernels import dataflow
-from fxquant.kernels.program import Program
-from fxquant.kernels.steps import Convert
+from fxquant.program import dataflow
+from fxquant.program.program import Program
+from fxquant.steps import Convert
 
 _SHAPE = -1
 Readers = frozenset[tuple[str, int]]

@@ -10,18 +10,19 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from fxquant.backends import library
+from fxquant.backends.executor import Executable
 from fxquant.core.errors import ConfigError, FxQuantError
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import BUFFER_TABLE, buffer_table
 from fxquant.graph.sharing import ConstantPool
 from fxquant.graph.state import StateError
-from fxquant.kernels import codec, library, ownership
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Constants, Program
-from fxquant.kernels.steps import Layer
 from fxquant.nn.borders import Borders
 from fxquant.nn.rounding import uncalibrated_error
+from fxquant.program import codec, ownership
+from fxquant.program.program import Constants, Program
+from fxquant.steps import Layer
 
 STATE_VERSION = 1
 _DESCRIPTION = "description"

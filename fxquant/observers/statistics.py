@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxquant.backends.moments import channel_moments
 from fxquant.core.errors import FxQuantError
-from fxquant.kernels.moments import channel_moments
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxquant import steps
 from fxquant.graph.facts import shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, random_weight

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.edits import is_constant, respell
 from fxquant.graph.facts import facts, is_float32, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, call_of, recognise, register_op
-from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, Operands, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite

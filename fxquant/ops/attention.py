@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxquant import steps
 from fxquant.graph.edits import constant_value, is_constant
 from fxquant.graph.facts import shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, call_of, register_op
-from fxquant.kernels import steps
-from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import parameters_behind
 from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import Expand
+from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _OPERANDS = ("query", "key", "value")

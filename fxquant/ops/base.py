@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from fxquant.graph.edits import constant_value, is_constant
 from fxquant.graph.registry import Call, Op
-from fxquant.kernels.program import Step
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample
+from fxquant.program.program import Step
 
 
 class Operands(enum.Enum):

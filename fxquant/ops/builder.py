@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxquant.graph.edits import safe_name
 from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
-from fxquant.kernels.sizes import Arithmetic, Dim, Size
+from fxquant.program.sizes import Arithmetic, Dim, Size
 
 _ARITHMETIC: dict[Any, str] = {
     operator.add: "add",

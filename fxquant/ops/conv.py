@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
 from fxquant.nn import reference
 from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
 from fxquant.ops.base import one_per_axis, per_axis, setting

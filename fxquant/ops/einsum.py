@@ -12,12 +12,12 @@ from torch.fx import Node
 from fxquant.core.einsum import labels_of
 from fxquant.graph.facts import is_float32, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import is_weight_for
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, random_weight
+from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _NOT_LINEAR = "it is not the product of an input with one fixed matrix"

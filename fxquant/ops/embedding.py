@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxquant import steps
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.graph.edits import (
@@ -20,7 +21,6 @@ from fxquant.graph.edits import (
 )
 from fxquant.graph.facts import is_float32, name_of, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
 from fxquant.nn.embedding import ReferenceEmbedding
 from fxquant.observers.base import Factory
 from fxquant.observers.weights import weight_qparams

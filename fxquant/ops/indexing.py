@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.edits import bypass, remove_if_unused
 from fxquant.graph.facts import facts, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
-from fxquant.kernels.program import Step
-from fxquant.kernels.sizes import Arithmetic, Size
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import View
+from fxquant.program.program import Step
+from fxquant.program.sizes import Arithmetic, Size
 
 aten = torch.ops.aten
 _END = torch.iinfo(torch.int64).max

@@ -9,9 +9,9 @@ from torch.fx import Node
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
 from fxquant.graph.edits import is_constant, target_of
 from fxquant.graph.registry import Call
-from fxquant.kernels.steps import Weight
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
+from fxquant.steps import Weight
 
 _DETACH = ("detach", torch.detach, torch.ops.aten.detach.default)
 

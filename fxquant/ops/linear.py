@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.edits import is_constant
 from fxquant.graph.facts import facts, name_of, record, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
 from fxquant.nn import reference
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import LayerOp, constant_weights, set_weights

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.edits import bypass
 from fxquant.graph.facts import facts, is_float32, record, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
-from fxquant.kernels.sizes import Dim
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each, spatial
+from fxquant.program.sizes import Dim
 
 aten = torch.ops.aten
 _WINDOW = {"stride": None, "padding": 0}

@@ -11,12 +11,12 @@ from torch.fx import Node
 from fxquant.graph.edits import is_constant
 from fxquant.graph.facts import is_float32, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import is_weight_for
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each, random_weight
+from fxquant.program.program import Step
 
 aten = torch.ops.aten
 

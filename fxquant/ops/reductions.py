@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.graph.facts import facts, is_float32, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
-from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each, spatial
+from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _ALONG = {"dim": None, "keepdim": False}

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.graph.facts import shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, spatial

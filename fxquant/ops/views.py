@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.core.torch_private.exporting import UNSAFE_VIEW
 from fxquant.graph.edits import bypass, respell
 from fxquant.graph.facts import tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.kernels import steps
-from fxquant.kernels.program import Step
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, spatial
+from fxquant.program.program import Step
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.capture.copies import unwrapped
 from fxquant.capture.structure import cloned, leaves_of
-from fxquant.capture.twin import unwrapped
 from fxquant.core.errors import FxQuantWarning
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.core.torch_private.modules import own_state
@@ -20,7 +20,7 @@ from fxquant.graph.edits import attribute_or, target_of
 from fxquant.graph.example import trial_run
 from fxquant.graph.facts import facts
 from fxquant.graph.model import Model
-from fxquant.passes.to_reference import without_observers
+from fxquant.passes.numerics.to_reference import without_observers
 
 _KEY = "initial_state"
 _UNSET = ...

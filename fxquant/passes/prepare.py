@@ -5,14 +5,14 @@ from fxquant.config.scheme import Scheme
 from fxquant.graph.edits import remove_dead_nodes
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
-from fxquant.passes.custom_modules import swap_in_observed
-from fxquant.passes.float_layers import warn_of_float_layers
-from fxquant.passes.fold_batch_norm import fold_batch_norms
-from fxquant.passes.fold_constants import fold_constants
-from fxquant.passes.normalise import give_layers_modules, simplify_ops, update_layer_settings
-from fxquant.passes.plan import Plan, make_plan
-from fxquant.passes.rules import Rules
-from fxquant.passes.same_padding import make_padding_explicit
+from fxquant.passes.normalise.calls import give_layers_modules, simplify_ops, update_layer_settings
+from fxquant.passes.normalise.custom_modules import swap_in_observed
+from fxquant.passes.normalise.fold_batch_norm import fold_batch_norms
+from fxquant.passes.normalise.fold_constants import fold_constants
+from fxquant.passes.normalise.same_padding import make_padding_explicit
+from fxquant.passes.planning.float_layers import warn_of_float_layers
+from fxquant.passes.planning.plan import Plan, make_plan
+from fxquant.passes.planning.rules import Rules
 
 
 def rewrite_padding(model: Model, *, every_mode: bool = False) -> Model:

@@ -5,7 +5,7 @@ from torch import nn
 import fxquant
 from fxquant.nn.rounding import StaticRounding
 from fxquant.observers.site import ObserverSite
-from fxquant.passes.noise import channels_of
+from fxquant.passes.numerics.noise import channels_of
 from tests.support.checks import prepared_on, rows_of, sqnr
 from tests.support.nets import net
 from tests.support.planted import images, mlp, quality, unbalanced

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from fxquant.capture.bytecode import answer_that_raises, is_caching
+from fxquant.capture.symbolic.bytecode import answer_that_raises, is_caching
 
 
 class Probe:

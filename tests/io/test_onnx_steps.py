@@ -11,15 +11,16 @@ import pytest
 import torch
 from onnx import helper
 
+from fxquant import steps
+from fxquant.backends.executor import Executable
 from fxquant.io.onnx import protos
 from fxquant.io.onnx.builder import GraphBuilder
 from fxquant.io.onnx.folding import guard_folding
 from fxquant.io.onnx.outline import OPSET
 from fxquant.io.onnx.writer import FORMS, StepWriter
-from fxquant.kernels import shapes, steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.sizes import OPERATORS, Arithmetic, Dim
+from fxquant.program import shapes
+from fxquant.program.program import Program, Quant
+from fxquant.program.sizes import OPERATORS, Arithmetic, Dim
 from tests.io.runtimes import in_onnx_runtime, in_openvino, with_fixed_sizes
 from tests.io.samples import FIXTURES
 from tests.kernels import test_layer_properties as layers

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 
 import fxquant
-from fxquant.kernels import program, sizes, steps
+from fxquant import steps
+from fxquant.program import program, sizes
 from tests.io.samples import FIXTURES, small_cnn
 from tests.support.checks import sqnr
 from tests.support.loops import Cell, Refiner

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program, Quant, Step
-from fxquant.kernels.steps import Activation, Convert
+from fxquant.backends.executor import Executable
+from fxquant.program.program import Program, Quant, Step
+from fxquant.steps import Activation, Convert
 from tests.native.conftest import ALL_TARGETS, FOREIGN_TARGETS, segment_for
 
 ACTIVATIONS = {

@@ -2,9 +2,9 @@
 
 import torch
 
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.sizes import Arithmetic, Dim
-from fxquant.kernels.steps import Activation, Conv, Convert, Linear, MaxPool, Mean, Weight
+from fxquant.program.program import Program, Quant
+from fxquant.program.sizes import Arithmetic, Dim
+from fxquant.steps import Activation, Conv, Convert, Linear, MaxPool, Mean, Weight
 
 
 def classifier():

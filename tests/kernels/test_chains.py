@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import torch
 
+from fxquant import steps
+from fxquant.backends.cpu import NativeSegment
+from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
-from fxquant.kernels import shapes, steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.native import NativeSegment
-from fxquant.kernels.program import Program, Quant
+from fxquant.program import shapes
+from fxquant.program.program import Program, Quant
 from tests.kernels.harness import restride, seeded
 
 FORMATS = (None, Quant(0.05, 120), Quant(0.05, 120), Quant(0.05, 120), Quant(0.08, 90))

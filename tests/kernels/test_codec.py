@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fxquant.backends.executor import Executable
 from fxquant.core.errors import FxQuantError
-from fxquant.kernels.codec import ProgramError, decode, encode, validate
-from fxquant.kernels.executor import Executable
+from fxquant.program.codec import ProgramError, decode, encode, validate
 from tests.kernels.programs import classifier
 
 

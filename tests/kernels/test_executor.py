@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from fxquant.backends import cpu as native
+from fxquant.backends import executor, nan_masks
+from fxquant.backends.executor import BackendError, Executable
+from fxquant.backends.portable import portable_kernel
 from fxquant.core.errors import ConfigError, FxQuantWarning, InputError
-from fxquant.kernels import codec, executor, nan_masks, native
-from fxquant.kernels.executor import BackendError, Executable
-from fxquant.kernels.portable import portable_kernel
-from fxquant.kernels.program import Program, Quant, Step
-from fxquant.kernels.shapes import shape_rule
-from fxquant.kernels.steps import Binary, Convert, Embedding
+from fxquant.program import codec
+from fxquant.program.program import Program, Quant, Step
+from fxquant.program.shapes import shape_rule
+from fxquant.steps import Binary, Convert, Embedding
 from tests.kernels.programs import classifier
 
 

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fxquant.kernels import formulas
-from fxquant.kernels.portable.frame import MATH
+from fxquant.backends.portable.frame import MATH
+from fxquant.program import formulas
 from tests.kernels.harness import ACTIVATIONS
 
 

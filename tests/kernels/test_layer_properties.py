@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.core.layouts import from_rows, pack_int4
-from fxquant.kernels.steps import Conv, ConvTranspose, Linear, Weight
+from fxquant.steps import Conv, ConvTranspose, Linear, Weight
 from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 
 

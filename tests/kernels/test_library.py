@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fxquant.kernels import library
-from fxquant.kernels.executor import Executable
+from fxquant.backends import library
+from fxquant.backends.executor import Executable
 from tests.kernels.programs import classifier
 from tests.support import torchscript
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxquant.kernels import steps
+from fxquant import steps
 from tests.kernels.harness import ACTIVATIONS, CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 
 

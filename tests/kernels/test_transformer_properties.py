@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxquant import steps
+from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
-from fxquant.kernels import steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program
+from fxquant.program.program import Program
 from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 from tests.kernels.test_layer_properties import grouped_weight
 

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from fxquant import steps
+from fxquant.backends import trimming
+from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
-from fxquant.kernels import shapes, steps, trimming
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program, Quant
+from fxquant.program import shapes
+from fxquant.program.program import Program, Quant
 
 
 def head(index, outputs=("y",)):

@@ -3,12 +3,12 @@ import sys
 import pytest
 import torch
 
-from fxquant.kernels.native import NativeSegment
-from fxquant.kernels.native.codegen import I16, I32
-from fxquant.kernels.native.targets import TARGETS, runnable_targets
-from fxquant.kernels.native.targets.avx2 import Avx2
-from fxquant.kernels.native.targets.x86 import X86
-from fxquant.kernels.portable import PortableSegment
+from fxquant.backends.cpu import NativeSegment
+from fxquant.backends.cpu.codegen import I16, I32
+from fxquant.backends.cpu.targets import TARGETS, runnable_targets
+from fxquant.backends.cpu.targets.avx2 import Avx2
+from fxquant.backends.cpu.targets.x86 import X86
+from fxquant.backends.portable import PortableSegment
 from tests.native.guarded import GuardedSegment, GuardedSide
 from tests.native.qemu import QEMU, CrossNeonDot, QemuSide
 from tests.support.strict import no_fallback  # noqa: F401

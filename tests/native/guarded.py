@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from fxquant.kernels.native import NativeSegment, kernel, memory, pages
-from fxquant.kernels.native.memory import ABSOLUTE, LINE, SLACK, Address, Buffer, round_up
+from fxquant.backends.cpu import NativeSegment, kernel, memory, pages
+from fxquant.backends.cpu.memory import ABSOLUTE, LINE, SLACK, Address, Buffer, round_up
 
 CANARY = 0xA5
 GUARD = 1 << 20

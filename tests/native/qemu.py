@@ -16,10 +16,10 @@ from unittest import mock
 
 import torch
 
-from fxquant.kernels.native.codegen import jit
-from fxquant.kernels.native.memory import LINE, SLACK, round_up
-from fxquant.kernels.native.targets.neon_dot import NeonDot
-from fxquant.kernels.native.threads import Job, work
+from fxquant.backends.cpu.codegen import jit
+from fxquant.backends.cpu.memory import LINE, SLACK, round_up
+from fxquant.backends.cpu.targets.neon_dot import NeonDot
+from fxquant.backends.cpu.threads import Job, work
 from tests.native.guarded import CANARY, GuardedSide
 
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
@@ -110,8 +110,8 @@ class QemuSide(GuardedSide):
 
     def _placing(self):
         stack = super()._placing()
-        stack.enter_context(mock.patch("fxquant.kernels.native.kernel.compile_routine", self._load))
-        stack.enter_context(mock.patch("fxquant.kernels.native.segment.Runner"))
+        stack.enter_context(mock.patch("fxquant.backends.cpu.kernel.compile_routine", self._load))
+        stack.enter_context(mock.patch("fxquant.backends.cpu.segment.Runner"))
         return stack
 
     def _launch(self, launch, roots):

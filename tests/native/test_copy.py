@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.steps import Convert
+from fxquant.program.program import Program, Quant
+from fxquant.steps import Convert
 from tests.native.conftest import segment_for
 
 

@@ -19,7 +19,9 @@ def calls_made(function, interrupted_at=None):
     counter = itertools.count()
 
     def watch(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith("fxquant.kernels")
+        is_ours = frame.f_globals.get("__name__", "").startswith(
+            ("fxquant.backends", "fxquant.program", "fxquant.steps")
+        )
         if event == "call" and is_ours and next(counter) == interrupted_at:
             raise KeyboardInterrupt
 

@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
+from fxquant.backends.cpu.layers import winograd
 from fxquant.core.errors import InputError
-from fxquant.kernels import shapes
-from fxquant.kernels.native.layers import winograd
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.steps import Activation, Conv, ConvTranspose, Linear, Weight
+from fxquant.program import shapes
+from fxquant.program.program import Program, Quant
+from fxquant.steps import Activation, Conv, ConvTranspose, Linear, Weight
 
 RELU = Activation("clamp", 0.0)
 

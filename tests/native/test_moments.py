@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fxquant.kernels.moments import portable_moments
-from fxquant.kernels.native import Moments
+from fxquant.backends.cpu import Moments
+from fxquant.backends.moments import portable_moments
 from tests.native.conftest import ALL_TARGETS
 from tests.native.guarded import guarded
 

@@ -8,8 +8,8 @@ from array import array
 
 import pytest
 
+from fxquant.backends.cpu import targets
 from fxquant.core.errors import FxQuantWarning
-from fxquant.kernels.native import targets
 from tests.native import qemu
 from tests.support.processes import run_python
 
@@ -79,9 +79,9 @@ def test_code_for_windows_loads_and_runs_under_its_calling_convention():
     """LLVM ends the process if it cannot load an object, or find a function that the code calls."""
     run_python("""
         import ctypes
-        from fxquant.kernels.native import current_target
-        from fxquant.kernels.native.codegen import I64, PTR, jit
-        from fxquant.kernels.portable import PortableSegment
+        from fxquant.backends.cpu import current_target
+        from fxquant.backends.cpu.codegen import I64, PTR, jit
+        from fxquant.backends.portable import PortableSegment
         from tests.native.guarded import GuardedSide
         from tests.native.test_segment import network
 

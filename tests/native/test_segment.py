@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fxquant.kernels.native import NativeSegment, pages, supports
-from fxquant.kernels.native.codegen import jit
-from fxquant.kernels.native.memory import LINE, Arena
-from fxquant.kernels.portable import PortableSegment
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.steps import Activation, Cat, Conv, Convert, Linear, Weight
+from fxquant.backends.cpu import NativeSegment, pages, supports
+from fxquant.backends.cpu.codegen import jit
+from fxquant.backends.cpu.memory import LINE, Arena
+from fxquant.backends.portable import PortableSegment
+from fxquant.program.program import Program, Quant
+from fxquant.steps import Activation, Cat, Conv, Convert, Linear, Weight
 from tests.native.conftest import ALL_TARGETS
 
 
@@ -69,7 +69,7 @@ def test_callers_share_a_segment_and_new_sizes_compile_nothing(monkeypatch):
     program, constants = network()
     segment, portable = NativeSegment(program, constants), PortableSegment(program, constants)
     segment([torch.randn(1, 3, 64, 64)])
-    monkeypatch.setattr("fxquant.kernels.native.kernel.compile_routine", None)
+    monkeypatch.setattr("fxquant.backends.cpu.kernel.compile_routine", None)
     inputs = [torch.randn(1 + size % 3, 3, size, 70 - size) for size in range(3, 66, 4)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: segment([x])[0], inputs * 3))

@@ -9,14 +9,14 @@ import subprocess
 import pytest
 import torch
 
+from fxquant.backends.cpu import NativeSegment
+from fxquant.backends.cpu.codegen.jit import assembly
+from fxquant.backends.cpu.kernels.convert import ConvertKernel
+from fxquant.backends.cpu.layers.multiply import multiply
+from fxquant.backends.cpu.targets import TARGETS, current_target, runnable_targets
 from fxquant.core.errors import ConfigError
-from fxquant.kernels.native import NativeSegment
-from fxquant.kernels.native.codegen.jit import assembly
-from fxquant.kernels.native.layers.multiply import multiply
-from fxquant.kernels.native.steps.convert import ConvertKernel
-from fxquant.kernels.native.targets import TARGETS, current_target, runnable_targets
-from fxquant.kernels.program import Program
-from fxquant.kernels.steps import Convert
+from fxquant.program.program import Program
+from fxquant.steps import Convert
 from tests.kernels import harness
 from tests.kernels import test_layer_properties as layers
 from tests.kernels import test_step_properties as steps

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from fxquant.kernels import steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program
+from fxquant import steps
+from fxquant.backends.executor import Executable
+from fxquant.program.program import Program
 from tests.support.checks import assert_matches, prepared_on
 from tests.support.nets import net
 from tests.support.strict import no_fallback  # noqa: F401

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxquant.kernels import steps
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Program
+from fxquant import steps
+from fxquant.backends.executor import Executable
+from fxquant.program.program import Program
 from tests.kernels.harness import UNNAMED, seeded
 from tests.support.checks import assert_matches, converted_on
 from tests.support.nets import net

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from fxquant.kernels import steps
+from fxquant import steps
 from fxquant.nn.region import Region
 from tests.support.checks import assert_matches, converted_on, prepared_on, sqnr
 from tests.support.nets import conv, image, net

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.kernels.steps import Binary
 from fxquant.nn.region import Region
+from fxquant.steps import Binary
 from tests.support.checks import assert_matches, converted_on, prepared_on
 from tests.support.nets import conv, image
 

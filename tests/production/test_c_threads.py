@@ -13,8 +13,8 @@ def test_serving_and_calibrating_in_repeated_callbacks():
     run_python("""
         import copy, ctypes
         from unittest import mock
-        from fxquant.kernels.native import current_target, scratch
-        from fxquant.kernels.native.codegen import jit
+        from fxquant.backends.cpu import current_target, scratch
+        from fxquant.backends.cpu.codegen import jit
         libc = ctypes.CDLL(None)
 
         def thread_body(k):

@@ -74,11 +74,11 @@ def test_a_fork_while_another_thread_imports_packs_compiles_or_plans():
             quantized, other = copy.deepcopy(original), torch.randn(3, 8)
             fork_during(lambda: quantized(x), lambda: torch.equal(quantized(other), portable(other)))
 
-        with lingering_import("fxquant.kernels.native.segment"):
+        with lingering_import("fxquant.backends.cpu.segment"):
             fork_during_a_first_call()
-        from fxquant.kernels.native import segment
-        from fxquant.kernels.native.codegen import jit
-        from fxquant.kernels.native.layers import direct
+        from fxquant.backends.cpu import segment
+        from fxquant.backends.cpu.codegen import jit
+        from fxquant.backends.cpu.layers import direct
         for module, name in [(direct, "pack_panels"), (jit, "object_code"), (segment, "Schedule")]:
             jit._loaded.clear()
             with mock.patch.object(module, name, lingering(getattr(module, name))):

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fxquant.kernels import library, ownership
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.native import NativeSegment, flow, pages, scratch, segment
-from fxquant.kernels.portable import PortableSegment
-from fxquant.kernels.program import Program, Quant
-from fxquant.kernels.steps import Conv, Convert, Weight
+from fxquant.backends import library
+from fxquant.backends.cpu import NativeSegment, flow, pages, scratch, segment
+from fxquant.backends.executor import Executable
+from fxquant.backends.portable import PortableSegment
+from fxquant.program import ownership
+from fxquant.program.program import Program, Quant
+from fxquant.steps import Conv, Convert, Weight
 from tests.kernels.programs import classifier
 from tests.native.test_segment import network
 from tests.support.checks import converted_on

@@ -10,8 +10,8 @@ import torch.multiprocessing
 from torch import nn
 
 import fxquant
-from fxquant.kernels import ownership
-from fxquant.kernels.native.kernel import Resources
+from fxquant.backends.cpu.kernel import Resources
+from fxquant.program import ownership
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's settings and forks")
@@ -21,7 +21,7 @@ MOVES = """
         import copy, functools, torch.multiprocessing
         from multiprocessing.reduction import ForkingPickler
         from unittest import mock
-        from fxquant.kernels.native import moments, segment
+        from fxquant.backends.cpu import moments, segment
 
         def share_in_two_ways(tensor):
             for strategy in ("file_system", "file_descriptor"):
@@ -87,7 +87,7 @@ def test_constants_may_move_while_the_first_call_packs_them():
     run_python(
         MOVES
         + """
-        from fxquant.kernels.native.steps import layer
+        from fxquant.backends.cpu.kernels import layer
         x = image(64)
         original = converted_on(nn.Sequential(conv(64, 64)).eval(), (x,), backend="native")
         quantized, read = copy.deepcopy(original), layer.filters_of
@@ -110,7 +110,7 @@ def test_an_input_may_move_during_a_call_or_a_calibration():
     run_python(
         MOVES
         + """
-        from fxquant.kernels.moments import channel_moments
+        from fxquant.backends.moments import channel_moments
         x = image(8, 64, 64)
         quantized = converted_on(nn.Sequential(conv(8, 8), conv(8, 8)).eval(), (x,), backend="native")
         expected = quantized(x)

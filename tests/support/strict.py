@@ -2,8 +2,9 @@
 
 import pytest
 
-from fxquant.kernels import shapes, steps
-from fxquant.kernels.executor import Executable
+from fxquant import steps
+from fxquant.backends.executor import Executable
+from fxquant.program import shapes
 
 
 def _needs_no_kernel(step):

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph
 
 from fxquant.capture.conditions import Term, check_inputs, describe, require
-from fxquant.capture.guards import term_of
+from fxquant.capture.export.guards import term_of
 from fxquant.core.errors import CaptureError, FxQuantWarning
 from fxquant.graph.model import Model
 from fxquant.io.onnx.builder import GraphBuilder

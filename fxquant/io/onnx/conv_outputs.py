@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
+from fxquant import steps
+from fxquant.backends.executor import Executable
 from fxquant.io.onnx.pointwise import clamp_limits
 from fxquant.io.onnx.writer import NO_GAIN, Range, StepWriter
-from fxquant.kernels import steps
-from fxquant.kernels.coefficients import along, spatial_rank
-from fxquant.kernels.executor import Executable
-from fxquant.kernels.program import Constants, Program, Quant
+from fxquant.program.coefficients import along, spatial_rank
+from fxquant.program.program import Constants, Program, Quant
 
 # Arguments beyond which an activation is flat, to a tenth of a typical step.
 _FLAT_BEYOND = {

@@ -20,7 +20,7 @@ from fxquant.io.onnx.outline import with_placeholders, write_outline
 from fxquant.io.onnx.writer import ExportError, StepWriter
 from fxquant.nn.region import Region
 from fxquant.nn.rounding import uncalibrated_error
-from fxquant.passes.lower import lower
+from fxquant.passes.lowering.lower import lower
 
 _LARGEST_FILE = 2**31 - 2**20
 

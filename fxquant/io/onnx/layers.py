@@ -2,14 +2,14 @@
 
 import torch
 
+from fxquant import steps
 from fxquant.io.onnx.conv_outputs import output_grid
 from fxquant.io.onnx.pointwise import activated, commutes_with_gain
 from fxquant.io.onnx.weights import Rows, layer_weight
 from fxquant.io.onnx.writer import NO_GAIN, Amounts, StepWriter, onnx_form
-from fxquant.kernels import steps
-from fxquant.kernels.coefficients import along, spatial_rank
-from fxquant.kernels.program import Quant
-from fxquant.kernels.sizes import Arithmetic, Dim, Size
+from fxquant.program.coefficients import along, spatial_rank
+from fxquant.program.program import Quant
+from fxquant.program.sizes import Arithmetic, Dim, Size
 
 
 @onnx_form(steps.Linear, steps.Conv, steps.ConvTranspose)

@@ -1,9 +1,10 @@
 """Steps that move elements and compute nothing."""
 
+from fxquant import steps
 from fxquant.io.onnx.builder import END
 from fxquant.io.onnx.writer import StepWriter, onnx_form
-from fxquant.kernels import geometry, steps
-from fxquant.kernels.sizes import Dim
+from fxquant.program import geometry
+from fxquant.program.sizes import Dim
 
 
 @onnx_form(steps.Cat)

@@ -2,10 +2,10 @@
 
 import torch
 
+from fxquant import steps
 from fxquant.io.onnx.pointwise import activated
 from fxquant.io.onnx.writer import StepWriter, onnx_form
-from fxquant.kernels import steps
-from fxquant.kernels.coefficients import along
+from fxquant.program.coefficients import along
 
 
 @onnx_form(steps.LayerNorm)

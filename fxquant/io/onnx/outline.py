@@ -12,7 +12,7 @@ from torch import nn
 
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.changes import Outcome
-from fxquant.capture.export import PoolsInTwoAxes
+from fxquant.capture.export.trace import PoolsInTwoAxes
 from fxquant.capture.flat import ONE_TRACER_AT_A_TIME
 from fxquant.capture.structure import cloned, leaves_of, parts_of
 from fxquant.core.forks import no_forks
@@ -21,8 +21,8 @@ from fxquant.graph.model import Model
 from fxquant.io.onnx.conditions import SizeChecks
 from fxquant.io.onnx.conv_outputs import RangeMeter
 from fxquant.io.onnx.writer import ExportError
-from fxquant.kernels import shapes
 from fxquant.nn.region import Region
+from fxquant.program import shapes
 
 OPSET = 21
 """The first with blocked and four-bit DequantizeLinear."""

@@ -2,9 +2,9 @@
 
 import torch
 
+from fxquant import steps
 from fxquant.io.onnx.writer import NO_GAIN, StepWriter, onnx_form
-from fxquant.kernels import steps
-from fxquant.kernels.coefficients import along
+from fxquant.program.coefficients import along
 
 _BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div"}
 

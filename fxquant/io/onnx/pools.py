@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+from fxquant import steps
 from fxquant.io.onnx.builder import FLOAT
 from fxquant.io.onnx.windows import Window, average_pool, counted_padding, max_pool_operands
 from fxquant.io.onnx.writer import StepWriter, onnx_form
-from fxquant.kernels import steps
-from fxquant.kernels.sizes import Dim
+from fxquant.program.sizes import Dim
 
 
 @onnx_form(steps.MaxPool)

@@ -1,9 +1,9 @@
 """Resizing. ONNX's Resize picks other sources than torch where the ratio is inexact; those cases use Gather."""
 
+from fxquant import steps
 from fxquant.io.onnx.builder import DOUBLE, FLOAT, INT64
 from fxquant.io.onnx.writer import StepWriter, onnx_form
-from fxquant.kernels import steps
-from fxquant.kernels.sizes import Dim
+from fxquant.program.sizes import Dim
 
 _SMALL_OUTPUT = 128
 """As in `kernels.geometry`."""

@@ -2,11 +2,11 @@
 
 import torch
 
+from fxquant import steps
 from fxquant.io.onnx.attention import additive, attention, for_each_head
 from fxquant.io.onnx.builder import FLOAT
 from fxquant.io.onnx.weights import Rows, dequantized
 from fxquant.io.onnx.writer import StepWriter, onnx_form
-from fxquant.kernels import steps
 
 
 @onnx_form(steps.Softmax)

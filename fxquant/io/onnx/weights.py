@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from fxquant import steps
 from fxquant.core.layouts import from_rows, to_rows, unpack_int4
 from fxquant.core.qparams import WeightQParams
 from fxquant.io.onnx.builder import Int4
 from fxquant.io.onnx.writer import StepWriter
-from fxquant.kernels import steps
 
 _LARGEST_BIAS = 2.0**30
 """In steps of the sums, which leaves as much again for the sums themselves."""

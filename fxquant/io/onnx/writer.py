@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxquant import steps
 from fxquant.core.errors import FxQuantError
 from fxquant.io.onnx.builder import FLOAT, GraphBuilder
 from fxquant.io.onnx.padding import padded
-from fxquant.kernels import shapes, sizes, steps
-from fxquant.kernels.coefficients import along
-from fxquant.kernels.program import Constants, Program, Quant, Step
+from fxquant.program import shapes, sizes
+from fxquant.program.coefficients import along
+from fxquant.program.program import Constants, Program, Quant, Step
 
 NO_GAIN = torch.tensor(1.0, dtype=torch.float64)
 

@@ -12,12 +12,12 @@ import torch
 from fxquant.capture import conditions
 from fxquant.capture.changes import container_at, store_parts
 from fxquant.capture.in_place import AUGMENTED, augmented
-from fxquant.capture.proxies import PACKING
 from fxquant.capture.structure import unpack_argument
+from fxquant.capture.symbolic.proxies import PACKING
 from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.io.saved import allowed
 from fxquant.io.saved.checks import require
-from fxquant.passes.fold_batch_norm import require_matrix
+from fxquant.passes.normalise.fold_batch_norm import require_matrix
 
 _OWN = {
     "fxquant.check_inputs": conditions.check_inputs,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import CallForm
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.graphs import has_forward_hooks
@@ -18,7 +19,6 @@ from fxquant.io.saved.attributes import read_attribute, write_attribute
 from fxquant.io.saved.checks import Unfit, at, expect, expect_all, require
 from fxquant.io.saved.nodes import read_graph, write_node
 from fxquant.io.saved.values import TensorReader, TensorWriter
-from fxquant.kernels.executor import check_backend
 from fxquant.nn.region import Region
 from fxquant.nn.rounding import StaticRounding, uncalibrated_error
 

@@ -1,0 +1,1 @@
+"""What runs a program: generated CPU code, or torch ops."""

@@ -1,0 +1,96 @@
+"""What all the plans of a segment have in common."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fxquant.backends.cpu.codegen.jit import Words
+from fxquant.backends.cpu.kernel import Resources, StepKernel
+from fxquant.backends.cpu.memory import View
+from fxquant.program.dataflow import reads
+from fxquant.program.program import Program
+from fxquant.program.shapes import output_shape
+from fxquant.program.sizes import Shape
+from fxquant.steps import Cat
+
+_SHAPES_KEPT = 8192
+_TAILED_PLANS = 256
+"""A tail holds all of its plan's launches, so plans are counted, not tails."""
+
+
+class Launch(NamedTuple):
+    step: int
+    words: Words
+    tasks: int
+    scratch: int
+    measured: tuple[str, View] | None = None
+    """The value whose range this launch begins to take, and where it lies."""
+
+
+class Tail(NamedTuple):
+    """The launches of an earlier plan from `start` on, and the size of the arena that they need."""
+
+    launches: list[Launch]
+    start: int
+    arena: int
+
+
+def _cuts(program: Program) -> set[str]:
+    """The values that are all that later steps need of earlier ones."""
+    cuts, needed = set(), set(program.outputs)
+    for step in reversed(program.steps):
+        if needed == {step.output}:
+            cuts.add(step.output)
+        needed = needed - {step.output} | set(reads(step))
+    return cuts
+
+
+class Flow:
+    """What follows from the order of the steps, whatever the sizes."""
+
+    def __init__(self, kernels: Sequence[StepKernel[Any]], resources: Resources) -> None:
+        program = resources.program
+        self.kernels, self._resources = kernels, resources
+        self._reads = [reads(step) for step in program.steps]
+        self._shapes: dict[Hashable, Shape] = {}
+        self.last_use = {step.output: index for index, step in enumerate(program.steps)}
+        self.last_use |= {name: index for index, step in enumerate(program.steps) for name in step.inputs}
+        self.last_use |= dict.fromkeys(program.outputs, len(program.steps))
+        self.wanted_axis: dict[str, int] = {}
+        self.joined_by: dict[str, Cat] = {}
+        for kernel in reversed(kernels):
+            step, axis = kernel.step, kernel.channel_axis()
+            if axis is None and kernel.keeps_layout:
+                axis = self.wanted_axis.get(step.output)
+            if axis is not None:
+                self.wanted_axis |= dict.fromkeys(step.inputs, axis)
+            if isinstance(step, Cat):
+                joined = program.formats.get(step.output)
+                if joined is None or joined.gain is None:
+                    # A part lies in the longest of its concatenations, of which the others are often pieces.
+                    for name in step.inputs:
+                        is_longest = len(step.inputs) >= len(self.joined_by.get(name, step).inputs)
+                        if is_longest and program.formats.get(name) == joined:
+                            self.joined_by[name] = step
+        self.cuts = _cuts(program) - set(self.joined_by)
+        self.tails: dict[Hashable, Tail] = {}
+        """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
+        self._tailed_plans = 0
+
+    def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
+        """Like `shapes.infer`, but remembers each step's answers."""
+        program, constants = self._resources.program, self._resources.constants
+        if len(self._shapes) > _SHAPES_KEPT:
+            self._shapes.clear()
+        known = dict(zip(program.inputs, map(tuple, input_shapes), strict=True))
+        for step, read in zip(program.steps, self._reads, strict=True):
+            key = step.output, *map(known.get, read)
+            if (shape := self._shapes.get(key)) is None:
+                shape = self._shapes[key] = output_shape(step, program, constants, known)
+            known[step.output] = shape
+        return known
+
+    def add_tails(self, tails: dict[Hashable, Tail]) -> None:
+        if self._tailed_plans >= _TAILED_PLANS:
+            self.tails, self._tailed_plans = {}, 0
+        self._tailed_plans += bool(tails)
+        self.tails |= tails

@@ -1,0 +1,131 @@
+"""Convs, transposed convs and linears on integers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fxquant.backends.cpu.kernel import Resources, implements
+from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
+from fxquant.backends.cpu.layers.algorithm import Algorithm
+from fxquant.backends.cpu.layers.boxed import Boxed
+from fxquant.backends.cpu.layers.depthwise import Depthwise
+from fxquant.backends.cpu.layers.direct import Direct
+from fxquant.backends.cpu.layers.dynamic import DynamicInput
+from fxquant.backends.cpu.layers.finish import Finisher
+from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
+from fxquant.backends.cpu.layers.problem import (
+    Filter,
+    Triple,
+    centred_weights,
+    channel_sums,
+    filters_of,
+    sizes_of,
+    triple,
+)
+from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
+from fxquant.backends.cpu.memory import ceil_div
+from fxquant.backends.cpu.plan import Plan
+from fxquant.program import geometry
+from fxquant.program.program import Constants, Program
+from fxquant.program.sizes import Shape
+from fxquant.steps import Conv, ConvTranspose, Layer, Linear
+
+_LARGEST_TERM = 255 * 255
+
+
+@implements(Linear, Conv, ConvTranspose)
+class LayerKernel(BaseLayerKernel):
+    name = "direct"
+
+    @classmethod
+    def supports(cls, step: Layer, program: Program, constants: Constants) -> bool:
+        weight = step.weight
+        if step.mode == "float" or weight.scale is None or weight.bits != 8 or weight.group_size is not None:
+            return False
+        if not gains_follow_channels(step, program):
+            return False
+        terms = math.prod(weight.shape) // len(constants[weight.scale])
+        if terms * _LARGEST_TERM < 2**31:
+            return True
+        return bool(255 * channel_sums(centred_weights(step, constants), absolute=True).max() < 2**31)
+
+    def __init__(self, step: Layer, resources: Resources) -> None:
+        super().__init__(step, resources)
+        padding = step.padding if isinstance(step, Conv) else ()
+        fixed = all(isinstance(amount, int) for pair in padding for amount in pair)
+        self._padding = _leading_padding(step, {}) if fixed else None
+        self._pixels = 1
+        self._algorithms: list[Algorithm] = []
+        self._dynamic = DynamicInput(step, self.axis, resources) if step.mode == "dynamic" else None
+        self._zero_point = None if self._dynamic else resources.program.formats[step.inputs[0]].zero_point
+        self._grid = resources.constant(
+            torch.tensor([self._zero_point or 0], dtype=torch.int32, device="cpu")
+        )
+
+    def _pack(self, batch: int, output: Triple) -> None:
+        """Algorithms are chosen at the first call's size and kept, so a new size packs and compiles nothing."""
+        weights = centred_weights(self.step, self.resources.constants)
+        filters = filters_of(self.step, weights)
+        if self.rank and len(self.step.inputs) == 1:
+            self._pixels = pixels_to_merge(filters, self.resources.target)
+        if self._pixels > 1:
+            filters = merged(filters, self._pixels)
+        finisher = Finisher(
+            self.step, self.resources, 255 * channel_sums(weights, absolute=True), self._pixels
+        )
+        algorithms = [self._choose(filter, finisher, batch, self._merged_size(output)) for filter in filters]
+        self._finishers = [finisher.routines(a.group_channels, a.weight_sums) for a in algorithms]
+        self._algorithms = algorithms
+        self.name = self._algorithms[0].name + (", dynamic" if self._dynamic else "")
+
+    def _merged_size(self, output: Triple) -> Triple:
+        return (*output[:2], ceil_div(output[2], self._pixels))
+
+    def _choose(self, filter: Filter, finisher: Finisher, batch: int, output: Triple) -> Algorithm:
+        windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
+        if self.rank < 3 and Depthwise.takes(filter):
+            return Depthwise(filter, self.resources, self._zero_point, windows)
+        if self.rank < 3 and (forms := best_forms(filter, batch, windows, self.resources.target)):
+            return Winograd(filter, self.resources, self._zero_point, forms)
+        if self.rank < 3 and Boxed.takes(filter, windows, self.resources.target):
+            return Boxed(filter, self.resources, self._zero_point)
+        return Direct(filter, self.resources, self._zero_point, finisher.variant.prefetches)
+
+    def plan(self, plan: Plan) -> None:
+        step, axis = self.step, self.axis
+        x_shape, y_shape = plan.shapes[step.inputs[0]], plan.shapes[step.output]
+        batch = math.prod(x_shape[:axis])
+        size, output = triple(x_shape[axis:][1:], 1), triple(y_shape[axis:][1:], 1)
+        if not self._algorithms:
+            with self.resources.packing(step.weight):
+                self._pack(batch, output)
+        source = self._dynamic.plan(plan) if self._dynamic else self._static_input(plan)
+        if self._pixels == 1:
+            results = self.result_arguments(plan)
+        else:
+            y, output = plan.padded_output(step.output, axis, self._pixels), self._merged_size(output)
+            results = {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
+        before = self._padding or _leading_padding(step, plan.shapes)
+
+        for algorithm, finishers in zip(self._algorithms, self._finishers, strict=True):
+            sizes = sizes_of(batch, size, output, before, algorithm.placement)
+            if algorithm.pointwise and size == output and not any(sizes.start):
+                samples = batch if self._dynamic else 1
+                line = (1, 1, batch * math.prod(size) // samples)
+                sizes = sizes_of(samples, line, line, before, algorithm.placement)
+            if min(sizes.windows) > 0:
+                finish = [finisher.bind(results) for finisher in finishers]
+                algorithm.plan(
+                    plan, sizes, {**sizes.arguments, **source, "finish": finish[0], "finish_last": finish[-1]}
+                )
+
+    def _static_input(self, plan: Plan) -> dict[str, Any]:
+        x = plan.rows(self.step.inputs[0], self.axis)
+        return {"x": x.address, "x_pitch": x.pitch(self.axis), "grids": self._grid, "grid_pitch": 0}
+
+
+def _leading_padding(step: Layer, shapes: Mapping[str, Shape]) -> Triple:
+    padding = geometry.conv_padding(step, shapes) if isinstance(step, Conv) else []
+    return triple([before for before, _ in padding], 0)

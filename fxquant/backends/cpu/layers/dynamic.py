@@ -1,0 +1,128 @@
+"""Rounding a dynamic layer's input over each sample's own range. For a linear, every row is a sample."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from fxquant.backends.cpu.codegen import F32, I32, Builder, Value
+from fxquant.backends.cpu.formats import Storage, Stored
+from fxquant.backends.cpu.kernel import Resources
+from fxquant.backends.cpu.memory import ceil_div
+from fxquant.backends.cpu.plan import Plan
+from fxquant.program import formulas
+from fxquant.steps import Layer
+
+_TASK_ELEMENTS = 16384
+_WIDE = 4
+
+Phase = Literal["measure", "round", "both"]
+
+
+def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: Phase) -> None:
+    """A task is one part of a sample's rows. A sample of several parts takes two launches."""
+    x, floats = Stored(k, "x", storage), F32.x(k.lanes)
+    rows, columns, parts, part_rows = k.integers("rows columns parts part_rows")
+
+    def pieces(row: Value) -> Iterator[tuple[Value, list[Value], Value | None]]:
+        """The row's real values, several vectors at a time and then one at a time."""
+
+        def load(column: Value, valid: Value | None) -> Value:
+            vector = x.load(x.pointer + row * k.integer("x_pitch") + column * x.itemsize, column, valid)
+            vector = vector * k.load(floats, k.pointer("gain") + column * 4) if gained else vector
+            return vector if valid is None else k.where(k.first_lanes(valid, k.lanes), vector, 0.0)
+
+        wide = columns & -(_WIDE * k.lanes)
+        with k.loop(0, wide, _WIDE * k.lanes) as column:
+            yield column, [load(column + index * k.lanes, None) for index in range(_WIDE)], None
+        for offset, valid in k.vectors(columns - wide):
+            yield wide + offset, [load(wide + offset, valid)], valid
+
+    def measure(first: Value, end: Value, finite_only: bool) -> None:
+        lows.value = highs.value = 0.0
+        with k.loop(first, end) as row:
+            for _, vectors, _ in pieces(row):
+                if finite_only:
+                    vectors = [k.where(k.absolute(vector) < math.inf, vector, 0.0) for vector in vectors]
+                lows.value = k.minimum(lows.value, functools.reduce(k.minimum, vectors))
+                highs.value = k.maximum(highs.value, functools.reduce(k.maximum, vectors))
+
+    with k.tasks() as task:
+        sample, part = k.unravel(task, parts)
+        first = sample * rows + part * part_rows
+        end = k.minimum(first + part_rows, (sample + 1) * rows)
+        lows, highs = k.variable(0.0, floats), k.variable(0.0, floats)
+        if phase == "round":
+            with k.loop(sample * parts, (sample + 1) * parts) as other:
+                lows.value = k.minimum(lows.value, k.load(F32, k.pointer("ranges") + other * 8))
+                highs.value = k.maximum(highs.value, k.load(F32, k.pointer("ranges") + other * 8 + 4))
+        else:
+            measure(first, end, finite_only=False)
+            # Infinity is rare, so the usual pass does not pay for leaving it out.
+            with k.when(k.any((highs.value - lows.value).equals(math.inf))):
+                measure(first, end, finite_only=True)
+        least, most = k.reduce(lows.value, k.minimum), k.reduce(highs.value, k.maximum)
+        if phase == "measure":
+            k.store(least, k.pointer("ranges") + task * 8)
+            k.store(most, k.pointer("ranges") + task * 8 + 4)
+            return
+
+        step, inverse, zero_point = formulas.dynamic_grid(k, least, most, qmax)
+        zero = k.where(zero_point >= 0.0, zero_point, 0.0).to(I32)
+        with k.when(part.equals(0)):
+            k.store(zero, k.pointer("grids") + sample * 8)
+            k.store(step, k.pointer("grids") + sample * 8 + 4)
+        with k.loop(first, end) as row:
+            for column, vectors, valid in pieces(row):
+                steps = [k.clamp(vector * inverse, -zero_point, qmax - zero_point) for vector in vectors]
+                k.flag_nan(sum(steps[1:], steps[0]))
+                rounded = k.target.round_to_bytes(k, steps, zero)
+                k.store_first(rounded, k.pointer("y") + row * columns + column, valid)
+
+
+class DynamicInput:
+    def __init__(self, layer: Layer, axis: int, resources: Resources) -> None:
+        self._name, self._axis, self._qmax = layer.inputs[0], axis, layer.input_qmax
+        gain = None if layer.input_gain is None else resources.constants[layer.input_gain].detach()
+        self._gain = None if gain is None else resources.constant(gain)
+        self._key = axis, self._qmax, None if gain is None else gain.numpy().tobytes()
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        """The input arguments of a `Call`. Layers that round one value alike, as Q, K and V do, share them."""
+        key = self._name, self._key
+        if key not in plan.shared:
+            plan.shared[key] = self._round(plan)
+        return plan.shared[key]
+
+    def _round(self, plan: Plan) -> dict[str, Any]:
+        name, axis, shape = self._name, self._axis, plan.shapes[self._name]
+        x, storage = plan.rows(name, axis), plan.storage(name, axis)
+        samples, channels, rows = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis:]) // shape[axis]
+        y, grids = plan.companion(name, shape, axis), plan.companion(name, (samples, 8))
+        columns, pitch = channels, x.pitch(axis)
+        if axis < -1 and x.is_dense(axis) and self._gain is None and storage != "gained":
+            rows, columns, pitch = rows // shape[-1], channels * shape[-1], channels * shape[-1] * x.itemsize
+        part_rows = ceil_div(_TASK_ELEMENTS, columns)
+        parts = ceil_div(rows, part_rows)
+        arguments: dict[str, Any] = {
+            "rows": rows,
+            "columns": columns,
+            "parts": parts,
+            "part_rows": part_rows,
+            "x_pitch": pitch,
+        }
+        if parts > 1:
+            arguments["ranges"] = plan.temporary((samples, parts, 8)).address
+        for phase in ("measure", "round") if parts > 1 else ("both",):
+            plan.launch(
+                plan.resources.routine(round_samples, storage, self._gain is not None, self._qmax, phase),
+                samples * parts,
+                **arguments,
+                **plan.operand("x", name, x),
+                gain=self._gain,
+                y=y.address,
+                grids=grids.address,
+            )
+            if axis < -1 and phase != "round":  # In a linear, a NaN reaches all that shares its range.
+                plan.note_measured(name, x)
+        return {"x": y.address, "x_pitch": channels, "grids": grids.address, "grid_pitch": 8}

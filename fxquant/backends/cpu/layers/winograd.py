@@ -1,0 +1,226 @@
+"""Convs of stride 1 with fewer multiplications, and exactly the same integers."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fxquant.backends.cpu.codegen import I64, Builder
+from fxquant.backends.cpu.kernel import Resources
+from fxquant.backends.cpu.layers.algorithm import (
+    Algorithm,
+    band_rows,
+    odd_lines,
+    scratch_layout,
+    scratch_parts,
+)
+from fxquant.backends.cpu.layers.direct import product_for
+from fxquant.backends.cpu.layers.finish import PLACE
+from fxquant.backends.cpu.layers.multiply import multiply, pack_panels, prefetch_step
+from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, block_channels, channel_sums
+from fxquant.backends.cpu.layers.toom_cook import LARGEST_SIZE, Form, form, gain
+from fxquant.backends.cpu.layers.transforms import (
+    split_divisor,
+    transform_inputs,
+    transform_results,
+    transform_weights,
+)
+from fxquant.backends.cpu.memory import ceil_div, round_up
+from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.targets import Target
+from fxquant.backends.cpu.threads import scratch_tag
+
+Forms = tuple[Form, Form]
+
+_KEPT_TRANSFORMED = 300 << 10
+"""Transformed weights are up to eight times as large. Above this many bytes they are made as they are used."""
+_SMALL_BAND, _LARGE_BAND = 96 << 10, 1 << 20
+_ROWS_FINISHED = 64
+
+# What one position of one vector costs, in dot products: to transform inputs, results and weights, and to read
+# transformed weights from memory. Measured on Ice Lake for targets with `byte_products`, and on Zen 3.
+_TRANSFORM_COSTS = {True: (17, 11, 11, 24), False: (7, 7, 4, 4)}
+# And what one input of a direct product costs: for each vector of outputs, and to stage it.
+_DIRECT_COST = {"bytes": (0.25, 0.08), "small": (0.38, 0.5), "words": (0.5, 0.15)}
+
+
+def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> None:
+    """A task is one block of channels for one band of tiles, with a matrix product for each position."""
+    tiles, band, blocks, outputs, steps = k.integers("tiles band blocks outputs steps")
+    staging, patch, places, products, sums, row_panels = scratch_parts(
+        k, "staging patch places products sums row_panels"
+    )
+    panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
+    results, positions = high.outputs * wide.outputs, high.size * wide.size
+    channel_bytes = steps * (2 * high.taps * wide.taps if transforms_weights else 4 * positions)
+    with k.tasks() as task:
+        band_index, index = k.unravel(task, blocks)
+        first, start = band_index * band, index * block
+        count, end = k.minimum(band, tiles - first), k.minimum(start + block, outputs)
+        with k.when(k.load(I64, scratch_tag(k)).differs(band_index + 1)):
+            k.store(band_index + 1, scratch_tag(k))
+            k.routine("transform_inputs")(first, count, staging, patch, places)
+        with k.loop(start, end, panel_channels) as channel:
+            weights = k.pointer("weights") + channel * channel_bytes
+            width = k.minimum((outputs - channel + k.lanes - 1) & -k.lanes, panel_channels)
+            panel_bytes, share = width * steps * 4, channel_bytes * panel_channels // positions
+            multiply_panel = k.routine_if(channel + panel_channels >= outputs, "multiply")
+            fetch = prefetch_step(k, "words", share, count, steps)
+            with k.loop(0, high.size) as row:
+                if transforms_weights:
+                    stride = panel_bytes + 64
+                    k.routine("transform_weights")(row, weights, width // k.lanes * steps, row_panels, stride)
+                with k.loop(0, wide.size) as column:
+                    position = row * wide.size + column
+                    if transforms_weights:
+                        panel = row_panels + column * stride
+                        upcoming = weights + channel_bytes * panel_channels + position * share
+                    else:
+                        panel = weights + position * panel_bytes
+                        upcoming = panel + panel_bytes
+                    centring = position.equals(high.at_one * wide.size + wide.at_one)
+                    multiply_panel(
+                        staging + position * k.integer("staged_stride"),
+                        count,
+                        panel,
+                        k.where(centring, k.pointer("centring") + channel * 4, k.pointer("zeros")),
+                        products + position * k.integer("product_stride") + (channel - start) * 4,
+                        upcoming,
+                        fetch,
+                    )
+        with k.loop(0, count, _ROWS_FINISHED // results) as tile:
+            some = k.minimum(count - tile, _ROWS_FINISHED // results)
+            initial = k.pointer("initial") + start * 4
+            k.routine("transform_results")(
+                products + tile * (4 * block), some, (end - start) * 4, initial, sums
+            )
+            finish = k.routine_if(end.equals(outputs), "finish")
+            finish(sums, some * results, places + tile * (results * PLACE), start)
+
+
+def _tile_counts(forms: Forms, windows: Triple, dilation: Triple) -> list[int]:
+    return [
+        gap * ceil_div(n, gap * f.outputs) for f, n, gap in zip(forms, windows[1:], dilation[1:], strict=True)
+    ]
+
+
+def _keeps_transformed(filter: Filter, forms: Forms) -> bool:
+    return 2 * forms[0].size * forms[1].size * math.prod(filter.weights.shape[:2]) <= _KEPT_TRANSFORMED
+
+
+def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> Forms | None:
+    """The exact forms that take the least time at this size, if they clearly beat the direct product."""
+    outputs, inputs, depth, *kernel = filter.weights.shape
+    plain = filter.groups == depth == 1 and filter.stride == (1, 1, 1) and filter.weights.dtype == torch.int8
+    if not plain or not target.word_products or max(kernel) == 1:
+        return None
+    vectors, steps = ceil_div(outputs, target.lanes), ceil_div(inputs, 2)
+    per_vector, to_stage = _DIRECT_COST[product_for(filter, 0, target)]
+    input_cost, result_cost, weight_cost, read_cost = _TRANSFORM_COSTS[target.byte_products]
+    direct = batch * math.prod(windows) * inputs * math.prod(kernel) * (per_vector * vectors + to_stage)
+    best, least = None, 0.95 * direct
+    reach = 128 * int(channel_sums(filter.weights, absolute=True).max())
+    for size in range(max(kernel) + 1, LARGEST_SIZE + 1):
+        high, wide = (form(size - taps + 1 if taps > 1 else 1, taps) for taps in kernel)
+        if (
+            128 * gain(high.weights) * gain(wide.weights) >= 2**15
+            or reach << split_divisor(high, wide)[1] >= 2**31
+        ):
+            continue
+        tiles = batch * math.prod(_tile_counts((high, wide), windows, filter.dilation))
+        per_tile = steps * vectors + input_cost * ceil_div(steps, target.lanes) + result_cost * vectors
+        keeps = _keeps_transformed(filter, (high, wide))
+        cost = tiles * per_tile + steps * vectors * (read_cost if keeps else weight_cost * max(tiles / 48, 1))
+        if cost * high.size * wide.size < least:
+            best, least = (high, wide), cost * high.size * wide.size
+    return best
+
+
+def _pack_transformed(forms: Forms, weights: torch.Tensor, resources: Resources) -> torch.Tensor:
+    matrices = (torch.tensor(f.weights, dtype=torch.int32, device="cpu") for f in forms)
+    transformed = (weights.int() @ torch.kron(*matrices).T).to(torch.int16)
+    return pack_panels(transformed.transpose(1, 2)[None], resources, 2)
+
+
+def _pack_taps(weights: torch.Tensor, resources: Resources) -> torch.Tensor:
+    """In the order panel, step, vector, tap, lane, and the step's two inputs."""
+    (outputs, inputs, taps), lanes = weights.shape, resources.target.lanes
+    if inputs % 2 or outputs % lanes:
+        weights = F.pad(weights, (0, 0, 0, inputs % 2, 0, -outputs % lanes))
+    vectors, width = (
+        weights.reshape(len(weights) // lanes, lanes, -1, 2, taps),
+        len(resources.target.tile_rows),
+    )
+    packed = resources.reserve(vectors.shape, torch.int8)
+    for panel, source in zip(packed.split(width), vectors.split(width), strict=True):
+        ordered = source.permute(2, 0, 4, 1, 3)
+        for half in (0, 1):
+            panel.view(ordered.shape)[..., half] = ordered[..., half]
+    return packed
+
+
+class Winograd(Algorithm):
+    def __init__(self, filter: Filter, resources: Resources, zero_point: int | None, forms: Forms) -> None:
+        super().__init__(filter, resources)
+        high, wide = self.forms = forms
+        self.name = f"winograd {high.outputs}x{wide.outputs}"
+        self.dilation, self.positions = filter.dilation, high.size * wide.size
+        self.transforms_weights = not _keeps_transformed(filter, forms)
+        channels = filter.weights.shape[1]
+        pack = _pack_taps if self.transforms_weights else functools.partial(_pack_transformed, forms)
+        packed = pack(filter.weights.flatten(2), resources)
+        self.steps, self.blocks = (
+            ceil_div(channels, 2),
+            ceil_div(self.group_channels, block_channels(self.target)),
+        )
+        self.pitch, patch_pitch = round_up(2 * channels, 4 * self.target.lanes), odd_lines(channels)
+        self._patch_bytes = self.positions * patch_pitch
+        # Taking 128 from every input halves the results' range. One product is enough to do it for all.
+        share = math.prod(f.divisor // f.results[0][f.at_one] for f in forms)
+        self.arguments |= {
+            "weights": resources.keep(packed),
+            "centring": resources.constant((self.weight_sums * (-128 * share)).to(torch.int32)),
+            "zeros": resources.constant(torch.zeros(block_channels(self.target), device="cpu")),
+            "initial": resources.constant(self.initial_sums(zero_point, 128)),
+            **self.for_panels("multiply", multiply, "words", pitch=self.pitch, steps=self.steps),
+            "blocks": self.blocks,
+            "outputs": self.group_channels,
+            "channels": channels,
+            "steps": self.steps,
+            "pitch": self.pitch,
+            "patch_pitch": patch_pitch,
+        }
+        if self.transforms_weights:
+            self.arguments["transform_weights"] = resources.routine(transform_weights, *forms).bind({})
+        self._routine = resources.routine(winograd, *forms, self.transforms_weights).partial(self.arguments)
+        self._transforms = {
+            generator.__name__: resources.routine(generator, *forms).partial(self.arguments)
+            for generator in (transform_inputs, transform_results)
+        }
+
+    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+        high, wide = self.forms
+        tiles_h, tiles_w = _tile_counts(self.forms, sizes.windows, self.dilation)
+        tiles, block_bytes = sizes.batch * tiles_h * tiles_w, 4 * block_channels(self.target)
+        # Weights that are transformed for every band call for large bands.
+        budget = _LARGE_BAND if self.transforms_weights else _SMALL_BAND
+        most = min(budget // (self.positions * (self.pitch + block_bytes)), 64)
+        band = band_rows(tiles, most, self.tile_rows, plan.threads, self.blocks)
+        strides = {
+            "staged_stride": odd_lines(band * self.pitch),
+            "product_stride": odd_lines(band * block_bytes),
+        }
+        layout = scratch_layout(
+            places=band * high.outputs * wide.outputs * PLACE,
+            sums=_ROWS_FINISHED * block_bytes,
+            patch=self._patch_bytes,
+            products=self.positions * strides["product_stride"],
+            staging=self.positions * strides["staged_stride"],
+            row_panels=self.transforms_weights * wide.size * (self.steps * block_bytes + 64),
+        )
+        arguments.update(layout, **strides, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
+        for name, transform in self._transforms.items():
+            arguments[name] = transform.bind(arguments)
+        plan.add(self._routine.bind(arguments), ceil_div(tiles, band) * self.blocks, layout["scratch"])

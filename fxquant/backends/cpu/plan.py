@@ -1,0 +1,214 @@
+"""The launches and the memory of one segment at one input size."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxquant.backends.cpu.codegen.jit import Binding, Words
+from fxquant.backends.cpu.copy import plan_copy
+from fxquant.backends.cpu.flow import Flow, Launch, Tail
+from fxquant.backends.cpu.formats import Storage, storage_of
+from fxquant.backends.cpu.kernel import Resources, UnsupportedCall
+from fxquant.backends.cpu.memory import (
+    ARENA,
+    Address,
+    Arena,
+    Buffer,
+    View,
+    byte_count,
+    dense_view,
+    round_up,
+)
+from fxquant.program.sizes import Shape
+
+
+class Plan:
+    """Step kernels ask it for their tensors, by the names that values have in the program, and add launches."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        flow: Flow,
+        shapes: Mapping[str, Shape],
+        inputs: Sequence[torch.Tensor],
+        channels_last: bool,
+        threads: int,
+    ) -> None:
+        self.resources, self.shapes, self.threads = resources, shapes, threads
+        self.target, self.formats = resources.target, resources.program.formats
+        self.channels_last = channels_last
+        self.launches: list[Launch] = []
+        self.arena = Arena()
+        self.shared: dict[Hashable, Any] = {}
+        self._flow, self._now = flow, 0
+        self._views: dict[str, View] = {}
+        self._copies: dict[tuple[str, int], View] = {}
+        program = resources.program
+        self.dtypes = {name: tensor.dtype for name, tensor in zip(program.inputs, inputs, strict=True)}
+        """Of the inputs only. Everything else is float32 or uint8."""
+        self.results = [
+            self._external(len(inputs) + index, name, channels_last)
+            for index, name in enumerate(program.outputs)
+        ]
+        self._results = dict(zip(program.outputs, self.results, strict=True))
+        for index, (name, tensor) in enumerate(zip(program.inputs, inputs, strict=True)):
+            self._add_input(name, tensor, Buffer(Address(ARENA + 1 + index), 0))
+        self.arena_size = self._add_steps(channels_last)
+
+    def _add_steps(self, channels_last: bool) -> int:
+        """Plans each step until the rest is as in an earlier plan. Returns the size of the arena."""
+        flow, cuts, size = self._flow, [], 0
+        for self._now, kernel in enumerate(flow.kernels):
+            kernel.plan(self)
+            if kernel.step.output in flow.cuts:
+                buffer, *layout = self._views[kernel.step.output]
+                key = self._now, self.threads, channels_last, buffer.address, buffer.size, *layout
+                if tail := flow.tails.get(key):
+                    self.launches += tail.launches[tail.start :]
+                    size = tail.arena
+                    break
+                cuts.append((key, len(self.launches), self.arena.take_size()))
+        else:
+            for name, result in zip(self.resources.program.outputs, self.results, strict=True):
+                self.copy(self.view(name), result)
+        size = max(size, self.arena.take_size())
+        tails: dict[Hashable, Tail] = {}
+        for key, start, size_before in reversed(cuts):
+            tails[key], size = Tail(self.launches, start, size), max(size, size_before)
+        flow.add_tails(tails)
+        return size
+
+    def _external(self, index: int, name: str, channels_last: bool) -> View:
+        shape = self.shapes[name]
+        axis = 1 if channels_last and len(shape) in (4, 5) else -1
+        return dense_view(Buffer(Address(ARENA + 1 + index), 0), shape, axis, self._itemsize(name))
+
+    def _add_input(self, name: str, tensor: torch.Tensor, buffer: Buffer) -> None:
+        size = tensor.element_size()
+        view = View(buffer, buffer.address, self.shapes[name], tuple(size * s for s in tensor.stride()), size)
+        if size == 1 and name in self._flow.last_use:
+            # Kernels read bytes in whole vectors, which needs the slack that only scratch has.
+            axis = self._flow.wanted_axis.get(name, -1) if name in self.formats else -1
+            inside = self._allocate(
+                view.shape, axis if -axis <= len(view.shape) else -1, 1, self._flow.last_use[name]
+            )
+            self.copy(view, inside)
+            view = inside
+        self._views[name] = view
+
+    def _itemsize(self, name: str) -> int:
+        return 1 if name in self.formats else 4
+
+    def _allocate(self, shape: Shape, axis: int, itemsize: int, last_use: int, on_grid: bool = False) -> View:
+        buffer = self.arena.allocate(byte_count(shape, itemsize), self._now, last_use, on_grid)
+        return dense_view(buffer, shape, axis, itemsize)
+
+    # Reading.
+
+    def view(self, name: str) -> View:
+        """The value as it lies, with any strides."""
+        return self._views[name]
+
+    def rows(self, name: str, axis: int, dense: bool = False) -> View:
+        """The value with `axis` contiguous, so that `pitch(axis)` holds. It is copied if need be."""
+        view = self._views[name]
+        if view.is_dense(axis) if dense else view.pitch(axis) is not None:
+            return view
+        key = name, axis % len(view.shape)
+        if key not in self._copies:
+            self._copies[key] = self._allocate(view.shape, axis, view.itemsize, self._flow.last_use[name])
+            self.copy(view, self._copies[key])
+        return self._copies[key]
+
+    def storage(self, name: str, axis: int | None = None) -> Storage:
+        """Give the `axis` that lanes run along to have it checked against the value's gain."""
+        quant = self.formats.get(name)
+        if quant and quant.gain and axis is not None and (quant.axis - axis) % len(self.shapes[name]):
+            raise UnsupportedCall
+        return storage_of(quant)
+
+    def operand(self, role: str, name: str, view: View) -> dict[str, Any]:
+        """The arguments behind `Stored(k, role, ...)`."""
+        return {role: view.address, **self.resources.format_arguments(role, name)}
+
+    # Writing.
+
+    def best_axis(self, name: str, like: View) -> int:
+        """The innermost axis for the value `name`, for kernels that can work along any."""
+        quant = self.formats.get(name)
+        if quant and quant.gain:
+            return quant.axis
+        axis = self._flow.wanted_axis.get(name)
+        if axis is None or -axis > len(self.shapes[name]):
+            return self._results.get(name, like).innermost_axis()
+        return axis
+
+    def output(self, name: str, axis: int, dense: bool = False, over: Sequence[View] = ()) -> View:
+        """Memory for a step's result, with `axis` contiguous.
+
+        The kernel reads each view in `over` only where it is about to write, so the result may replace one.
+
+        Unless `dense`, rows may lie further apart than their length: inside the concatenation that reads them.
+        """
+        if name in self._views:  # A concatenation, in which some part already lies.
+            return self._views[name]
+        shape, view = self.shapes[name], self._results.get(name)
+        if view is None or view.itemsize == 1 or not (shape and view.is_dense(axis)):
+            view = None if dense else self._place_in_cat(name, axis)
+        view = view or next((old for old in over if self._can_replace(old, name, axis)), None)
+        is_cut = name in self._flow.cuts
+        return self.alias(name, view or self._allocate(shape, axis, self._itemsize(name), self._now, is_cut))
+
+    def _can_replace(self, old: View, name: str, axis: int) -> bool:
+        """Writing to lines that were just read saves fetching others. The caller's tensors have no size."""
+        is_spent = old.buffer.size > 0 and old.buffer.last_use <= self._now
+        fits = old.shape == self.shapes[name] and old.itemsize == self._itemsize(name)
+        return is_spent and fits and old.is_dense(axis)
+
+    def padded_output(self, name: str, axis: int, multiple: int) -> View:
+        """Like a dense `output`, but with room for the last axis to be a `multiple` long."""
+        *outer, length = self.shapes[name]
+        if length % multiple == 0:
+            return self.output(name, axis, dense=True)
+        whole = self._allocate((*outer, round_up(length, multiple)), axis, self._itemsize(name), self._now)
+        return self.alias(name, whole.narrowed(-1, 0, length))
+
+    def _place_in_cat(self, name: str, axis: int) -> View | None:
+        cat, shape = self._flow.joined_by.get(name), self.shapes[name]
+        if cat is None or (cat.axis - axis) % len(shape):
+            return None
+        whole = self.output(cat.output, axis)
+        start = sum(self.shapes[part][axis] for part in cat.inputs[: cat.inputs.index(name)])
+        return whole.narrowed(axis, start, shape[axis])
+
+    def alias(self, name: str, view: View) -> View:
+        """Declares that the value `name` is `view`, which shares another value's memory."""
+        view.buffer.last_use = max(view.buffer.last_use, self._flow.last_use[name])
+        self._views[name] = view
+        return view
+
+    def temporary(self, shape: Shape, axis: int = -1, itemsize: int = 1) -> View:
+        """Memory that all workers share, until this step ends."""
+        return self._allocate(shape, axis, itemsize, self._now)
+
+    def companion(self, name: str, shape: Shape, axis: int = -1) -> View:
+        """Bytes that last as long as the value `name`, for something that its readers find in `shared`."""
+        return self._allocate(shape, axis, 1, self._flow.last_use[name])
+
+    # Running.
+
+    def launch(self, routine: Binding, tasks: int, scratch: int = 0, **arguments: Any) -> None:
+        """Runs `routine` over `range(tasks)`, after all earlier launches. `scratch` is bytes per worker."""
+        self.add(routine.bind(arguments), tasks, scratch)
+
+    def add(self, bound: Words, tasks: int, scratch: int) -> None:
+        self.launches.append(Launch(self._now, bound, tasks, scratch))
+
+    def note_measured(self, name: str, view: View) -> None:
+        """Declares that the latest launch begins to take the range of the value `name`, from `view`."""
+        self.launches[-1] = self.launches[-1]._replace(measured=(name, view))
+
+    def copy(self, source: View, destination: View, names: tuple[str, str] | None = None) -> None:
+        """Copies between views of one shape. With `names`, from the first value's format to the second's."""
+        plan_copy(self, source, destination, names)

@@ -1,0 +1,164 @@
+"""A run of steps as one native call."""
+
+import threading
+import time
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fxquant.backends.cpu.codegen.builder import NAN_FLAG
+from fxquant.backends.cpu.codegen.residency import release_compiler
+from fxquant.backends.cpu.flow import Flow
+from fxquant.backends.cpu.kernel import Resources, StepKernel, UnsupportedCall, kernel_for
+from fxquant.backends.cpu.memory import SLACK, View, round_up
+from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.scratch import ScratchPool
+from fxquant.backends.cpu.targets import Target, current_target
+from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
+from fxquant.core.forks import no_forks
+from fxquant.program.inputs import is_in_memory
+from fxquant.program.program import Constants, Program
+
+BeforeRange = Callable[[str, View, int], None]
+"""Takes a value's name, its view and its address, and may change the value there."""
+
+_PLANS_KEPT = 384
+_CPU = torch.device("cpu")
+
+
+class Schedule:
+    """A finished plan, in the form that `threads.work` reads."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.steps = [launch.step for launch in plan.launches]
+        self.measured = [launch.measured for launch in plan.launches]
+        self.table = array("q", [0] * (2 * len(plan.launches)))
+        for index, launch in enumerate(plan.launches):
+            self.table[2 * index] = 8 * (len(self.table) - 2 * index)
+            self.table[2 * index + 1] = launch.tasks
+            self.table += launch.words
+        workers = min(plan.threads, max((launch.tasks for launch in plan.launches), default=1))
+        scratch = max((launch.scratch for launch in plan.launches), default=0)
+        pitch, counters = state_layout(len(plan.launches), scratch + SLACK)
+        state, table = round_up(plan.arena_size, 4096), self.table.buffer_info()[0]
+        self.size = state + (workers + 1) * pitch
+        self.job = Job(
+            table, len(self.steps), workers, state, pitch, counters, len(plan.dtypes), len(plan.results)
+        )
+        self.job_words = array("q", self.job)
+        self.results = [
+            (
+                view.shape,
+                [stride // view.itemsize for stride in view.strides],
+                torch.uint8 if view.itemsize == 1 else torch.float32,
+            )
+            for view in plan.results
+        ]
+
+
+class NativeSegment:
+    """Runs a program whose steps all have kernels. Any number of threads may call it at once."""
+
+    def __init__(self, program: Program, constants: Constants, target: Target | None = None) -> None:
+        self._resources = Resources(program, constants, target or current_target())
+        self._runner = Runner(self._resources.target)
+        self._scratch = ScratchPool.shared()
+        self._lock = threading.Lock()
+        self._schedules: dict[Hashable, Schedule | None] = {}
+        kernels: list[StepKernel[Any]] = []
+        for step in program.steps:
+            kernel = kernel_for(step, program, constants)
+            assert kernel is not None, step
+            kernels.append(kernel(step, self._resources))
+        self._flow = Flow(kernels, self._resources)
+        self._dtypes = [
+            (
+                program.inputs.index(name),
+                (torch.uint8,) if name in program.formats else kernel.input_dtypes(position),
+            )
+            for kernel in kernels
+            for position, name in enumerate(kernel.step.inputs)
+            if name in program.inputs
+        ]
+
+    def kernels(self) -> dict[str, str]:
+        """The kernel for each step name. A layer settles on its algorithm at the first call."""
+        return {kernel.step.name: f"native {kernel.name}" for kernel in self._flow.kernels}
+
+    def __call__(
+        self,
+        inputs: Sequence[torch.Tensor],
+        channels_last: bool = False,
+        seconds: dict[str, float] | None = None,
+        before_range: BeforeRange | None = None,
+    ) -> list[torch.Tensor] | None:
+        """The outputs, or None if a kernel declined these shapes or met a NaN, or if an input was moved.
+
+        If `seconds` is given, each step's time is added under its name. `before_range` is called before a
+        dynamic layer takes the range of its input.
+        """
+        # Aliases keep their sizes and their storages, whatever other threads assign to the inputs.
+        inputs = [tensor.data for tensor in inputs]
+        if not all(map(is_in_memory, inputs)):
+            return None
+        threads = torch.get_num_threads()
+        key = channels_last, threads, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
+        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, threads)
+        if schedule is None:
+            return None
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            for shape, strides, dtype in schedule.results
+        ]
+        return outputs if self._run(schedule, inputs, outputs, seconds, before_range) else None
+
+    def _run(
+        self,
+        schedule: Schedule,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
+        seconds: dict[str, float] | None,
+        before_range: BeforeRange | None,
+    ) -> bool:
+        block = self._scratch.take(schedule.size)
+        roots = roots_of(block.address, inputs, map(torch.Tensor.data_ptr, outputs))
+        if seconds is None and before_range is None:
+            self._runner.run(roots.buffer_info()[0], schedule.job_words.buffer_info()[0])
+        else:
+            for index, step in enumerate(schedule.steps):
+                start = time.perf_counter()
+                if before_range and (measured := schedule.measured[index]):
+                    value, view = measured
+                    before_range(value, view, roots[view.address.root] + view.address.offset)
+                alone = array("q", schedule.job._replace(table=schedule.job.table + 16 * index, launches=1))
+                self._runner.run(roots.buffer_info()[0], alone.buffer_info()[0])
+                if seconds is not None:
+                    name = self._flow.kernels[step].step.name
+                    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+        self._scratch.give_back(block, schedule.size)
+        return not roots[NAN_FLAG]
+
+    def _schedule(
+        self, key: Hashable, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
+    ) -> Schedule | None:
+        with no_forks(), self._lock:
+            if key not in self._schedules:
+                if len(self._schedules) >= _PLANS_KEPT:
+                    del self._schedules[next(iter(self._schedules))]
+                try:
+                    self._schedules[key] = Schedule(self._plan(inputs, channels_last, threads))
+                except UnsupportedCall:
+                    self._schedules[key] = None
+                if len(self._schedules) == 1:  # The first plan compiles everything.
+                    release_compiler()
+            return self._schedules[key]
+
+    def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> Plan:
+        shapes = self._flow.shapes([tensor.shape for tensor in inputs])
+        if any(0 in shape for shape in shapes.values()):
+            raise UnsupportedCall
+        if any(inputs[index].dtype not in allowed for index, allowed in self._dtypes):
+            raise UnsupportedCall
+        return Plan(self._resources, self._flow, shapes, inputs, channels_last, threads)

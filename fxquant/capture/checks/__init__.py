@@ -1,0 +1,1 @@
+"""Finds what a graph would get wrong about the model, and says why."""

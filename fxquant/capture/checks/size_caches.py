@@ -1,0 +1,116 @@
+"""Finds the tensors that a model keeps for the last input size, such as a detector's anchors.
+
+A model that has been run compares each call's sizes with the kept ones, and a graph of it would hold that answer
+for ever. With the cache emptied, the graph holds the code that fills it, which is right for every size.
+
+A cache is known by how it acts. Its attributes change when the input's size does, and when the size changes back
+they hold what they held before, whatever the input's values. A table that only grows does not come back, and state
+that a stream carries has other values, so both are left alone.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.boundary import Boundary
+from fxquant.capture.checks.oracle import agree, varied
+from fxquant.capture.copies import sibling
+from fxquant.capture.layers import is_layer
+from fxquant.capture.structure import cloned, leaves_of, map_leaves
+from fxquant.core.torch_private.modules import own_state
+from fxquant.graph.example import trial_run
+
+Kept = dict[tuple[str, str], Any]
+"""Attributes, by their module's path and their name."""
+
+
+def filled_caches(model: nn.Module, boundary: Boundary) -> list[tuple[str, str]]:
+    """The attributes to empty, keys included. `model` is not run itself."""
+    filled = _kept(model)
+    if not boundary.has_example or not any(isinstance(x, torch.Tensor) for x in leaves_of(filled)):
+        return []
+    with contextlib.suppress(Exception):  # the user's code can fail in any way, and then the sizes stay fixed
+        probe = sibling(model)
+        expected, first = _result(probe, boundary), _kept(probe)
+        following = {key for other in _after_other_sizes(probe, boundary) for key in _resized(first, other)}
+        if not any(key in filled for key in following):
+            return []
+        _result(probe, boundary.with_arguments(varied(boundary.arguments)))
+        last = _kept(probe)
+        stateful = {key[0] for key in following if not agree(last.get(key), first[key])}
+        found = [key for key in filled if key in following and key[0] not in stateful]
+        with emptied(probe := sibling(model), found):
+            return found if agree(_result(probe, boundary), expected) else []
+    return []
+
+
+@contextlib.contextmanager
+def emptied(model: nn.Module, attributes: list[tuple[str, str]]) -> Iterator[None]:
+    """Each attribute keeps its form, since the model's code will compare it, but matches no input's size."""
+    owners = [(model.get_submodule(path), name) for path, name in attributes]
+    before = [getattr(module, name) for module, name in owners]
+    for (module, name), value in zip(owners, before, strict=True):
+        setattr(module, name, map_leaves(value, _of_no_size))
+    try:
+        yield
+    finally:
+        for (module, name), value in zip(owners, before, strict=True):
+            setattr(module, name, value)
+
+
+def _of_no_size(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.new_empty([0] * leaf.dim())
+    return torch.Size([0] * len(leaf)) if isinstance(leaf, torch.Size) else 0 if type(leaf) is int else leaf
+
+
+def _kept(model: nn.Module) -> Kept:
+    return {
+        (path, name): value.copy() if type(value) in (list, dict) else value
+        for path, module in model.named_modules()
+        if not is_layer(module)
+        for name, value in own_state(module)
+        if _is_plain(value)
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or type(value) in (int, torch.Tensor, torch.Size, torch.dtype, torch.device)
+
+
+def _resized(before: Kept, after: Kept) -> list[tuple[str, str]]:
+    def sizes(value: Any) -> list[Any]:
+        return [leaf.shape if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves_of(value)]
+
+    return [key for key, value in before.items() if sizes(value) != sizes(after.get(key))]
+
+
+def _after_other_sizes(model: nn.Module, boundary: Boundary) -> Iterator[Kept]:
+    """For each axis that the model lets vary. Halving is tried first, as it costs less."""
+    shapes = [leaf.shape for leaf in boundary.leaves()]
+    for axis, size in dict.fromkeys(pair for shape in shapes for pair in enumerate(shape) if pair[1]):
+        for length in filter(None, (size // 2, size * 2)):
+            with contextlib.suppress(Exception):
+                _result(model, boundary.with_arguments(_at_length(boundary, axis, size, length)))
+                yield _kept(model)
+                break
+
+
+def _at_length(boundary: Boundary, axis: int, size: int, length: int) -> dict[str, Any]:
+    def resize(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or leaf.shape[axis : axis + 1] != (size,):
+            return leaf
+        return leaf.index_select(axis, torch.arange(length, device=leaf.device) % size)
+
+    return map_leaves(dict(boundary.arguments), resize)
+
+
+def _result(model: nn.Module, boundary: Boundary) -> Any:
+    call = boundary.with_arguments(cloned(boundary.arguments))
+    with trial_run(model):
+        return call.call(model, call.leaves())

@@ -1,0 +1,1 @@
+"""The symbolic tracing front end."""

@@ -1,1 +1,0 @@
-"""Tensors in, tensors out: programs of steps, and the backends that run them."""

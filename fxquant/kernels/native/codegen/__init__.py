@@ -1,6 +1,0 @@
-"""Writing LLVM IR from Python, and turning it into machine code."""
-
-from fxquant.kernels.native.codegen.builder import Builder, Variable
-from fxquant.kernels.native.codegen.values import BOOL, F32, I8, I16, I32, I64, PTR, Operand, Type, Value
-
-__all__ = ["BOOL", "F32", "I8", "I16", "I32", "I64", "PTR", "Builder", "Operand", "Type", "Value", "Variable"]

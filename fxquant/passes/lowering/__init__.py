@@ -1,0 +1,1 @@
+"""From the reference graph to regions of kernel steps."""

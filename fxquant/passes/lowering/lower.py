@@ -1,0 +1,76 @@
+"""From the reference graph to one whose kernel ops run in regions."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from fxquant.graph.edits import PathChooser
+from fxquant.graph.facts import Facts, facts, name_of, record, set_facts, tensor_of
+from fxquant.graph.model import Model
+from fxquant.graph.sharing import ConstantPool
+from fxquant.passes.lowering.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
+
+
+def lower(reference: Model, backend: str) -> Model:
+    units = units_of(reference)
+    needs = {
+        node: units[node].needs if node in units else node.all_input_nodes
+        for node in reference.graph.nodes
+        if not is_rounding(node) and (node in units or not facts(node).kernel)
+    }
+    stages = _stages(_live(needs), units)
+    stage_of = {node: number for number, nodes in stages.items() for node in nodes}
+    crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
+
+    graph, paths, pool = Graph(), PathChooser.around(reference.graph), ConstantPool()
+    new: dict[Node, Node] = {}
+    regions: dict[str, nn.Module] = {}
+    for number, nodes in sorted(stages.items()):
+        if number % 2 == 0:
+            for node in nodes:
+                new[node] = graph.node_copy(node, new.__getitem__)
+            continue
+        inputs = list(dict.fromkeys(s for node in nodes for s in needs[node] if stage_of[s] != number))
+        outputs = [node for node in nodes if node in crossing]
+        path = paths.choose(f"region_{len(regions)}")
+        regions[path] = region = build_region([units[node] for node in nodes], inputs, outputs, backend, pool)
+        contiguous = wrongly_channels_last(region.program, inputs, outputs)
+        call = graph.create_node("call_module", path, tuple(new[source] for source in inputs))
+        record(call, name=path)
+        for index, node in enumerate(outputs):
+            new[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
+            set_facts(new[node], Facts(name_of(node), tensor=tensor_of(node), kernel=True))
+            if node in contiguous:
+                new[node] = graph.call_method("contiguous", (new[node],))
+                record(new[node], name=f"{name_of(node)}:contiguous", tensor=tensor_of(node))
+    return reference.derive(graph, "lowered", regions)
+
+
+def _live(needs: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
+    """Without the size arithmetic that steps now do for themselves."""
+    live: set[Node] = set()
+    for node in reversed(list(needs)):
+        if node in live or node.op in ("placeholder", "output") or facts(node).effect:
+            live.update((node, *needs[node]))
+    return {node: sources for node, sources in needs.items() if node in live}
+
+
+def _stages(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> dict[int, list[Node]]:
+    """Each node in the earliest stage it can run in. Even stages are torch ops; each odd one is a region."""
+    numbers: dict[Node, int] = {}
+    stages: dict[int, list[Node]] = defaultdict(list)
+    last_effect = 0
+    for node, sources in needs.items():
+        number = max((numbers[source] for source in sources), default=0)
+        if node.op == "output":
+            number = max(numbers.values(), default=0)
+        if facts(node).effect:
+            number = max(number, last_effect)
+        numbers[node] = number = number + (number % 2 != (node in units))
+        if facts(node).effect:
+            last_effect = number
+        stages[number].append(node)
+    return stages

@@ -1,0 +1,155 @@
+"""Writes the kernel program for a set of reference nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from fxquant import steps
+from fxquant.graph.edits import module_of
+from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
+from fxquant.graph.model import Model
+from fxquant.graph.registry import Call, recognise
+from fxquant.graph.sharing import ConstantPool
+from fxquant.nn.region import Region, StepNote
+from fxquant.nn.rounding import DynamicRounding, StaticRounding
+from fxquant.ops.arithmetic import Add
+from fxquant.ops.base import Operands
+from fxquant.ops.builder import StepBuilder
+from fxquant.passes.lowering.tighten import Draft, tighten
+from fxquant.passes.planning.patterns import residual_of
+from fxquant.program import dataflow
+from fxquant.program.program import Program, Quant, Step
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One step, and the nodes that it stands for."""
+
+    call: Call
+    fused: tuple[Call, ...]
+    step: Step
+    build: StepBuilder
+
+    @property
+    def needs(self) -> list[Node]:
+        """The nodes whose values or shapes the step reads, before any rounding."""
+        return [unrounded(node) for node in (*self.build.reads, *self.build.measured)]
+
+
+def is_rounding(node: Node) -> bool:
+    return isinstance(module_of(node), StaticRounding | DynamicRounding)
+
+
+def unrounded(node: Node) -> Node:
+    return node.all_input_nodes[0] if is_rounding(node) else node
+
+
+def units_of(reference: Model) -> dict[Node, Unit]:
+    """Each step, under the node that gives its result."""
+    calls = {node.name: recognise(node) for node in reference.graph.nodes if facts(node).kernel}
+    absorbed = {name for node in reference.graph.nodes for name in facts(node).fused}
+    units = {}
+    for name, call in calls.items():
+        if call is not None and name not in absorbed:
+            fused = tuple(link for linked in facts(call.node).fused if (link := calls[linked]))
+            units[(call, *fused)[-1].node] = _unit(call, fused)
+    return units
+
+
+def _unit(call: Call, fused: tuple[Call, ...]) -> Unit:
+    build = StepBuilder(call.node)
+    step, result = call.op.step(call, build), call.node
+    if isinstance(step, steps.Layer):
+        rounding = module_of(build.reads[0])
+        if isinstance(rounding, StaticRounding):
+            step = replace(step, mode="static")
+        elif isinstance(rounding, DynamicRounding):
+            gain = build.optional_constant("input_gain", rounding.gain)
+            source = unrounded(build.reads[0]).name
+            step = replace(step, mode="dynamic", inputs=(source,), input_gain=gain, input_qmax=rounding.qmax)
+    for link in fused:
+        if isinstance(link.op, Add):
+            step = replace(step, inputs=(*step.inputs, build.value(residual_of(link, result))))
+        else:
+            step = replace(step, activation=link.op.activation(link))
+        result = link.node
+    return Unit(call, fused, replace(step, output=result.name), build)
+
+
+def build_region(
+    units: Sequence[Unit], inputs: Sequence[Node], outputs: Sequence[Node], backend: str, pool: ConstantPool
+) -> Region:
+    draft = Draft(outputs={node.name for node in outputs})
+    lacking_ranges = []
+    for unit in units:
+        for index, node in enumerate(unit.build.reads):
+            rounding = module_of(node)
+            if isinstance(rounding, StaticRounding) and node.name not in draft.formats:
+                name = f"{unit.step.name}:in{index or ''}"
+                draft.formats[node.name] = _format(node, rounding, draft.constants)
+                draft.steps.append(steps.Convert(name=name, inputs=(unrounded(node).name,), output=node.name))
+                lacking_ranges += [] if rounding.has_range else [rounding.name]
+        draft.steps.append(unit.step)
+        draft.constants.update(unit.build.constants)
+        draft.measured.update(node.name for node in unit.build.measured)
+        if unit.call.op.operands is Operands.COMMUTE:
+            draft.commuting.add(unit.step.output)
+    tighten(draft)
+    program = Program(
+        inputs=tuple(node.name for node in inputs),
+        outputs=tuple(node.name for node in outputs),
+        steps=tuple(draft.steps),
+        formats=draft.formats,
+        channels_last=any(map(_is_channels_last, outputs)) and not any(map(_is_channels_last, inputs)),
+    )
+    notes = {unit.step.name: _note(unit, draft) for unit in units}
+    return Region(
+        program, draft.constants, notes, backend, lacking_ranges[0] if lacking_ranges else None, pool
+    )
+
+
+def _format(node: Node, rounding: StaticRounding, constants: dict[str, torch.Tensor]) -> Quant:
+    grid = rounding.qparams
+    if grid is None:
+        return Quant(1.0, 0)  # never used: the region refuses to run until it is given ranges
+    if rounding.gain is None:
+        return Quant(grid.scale, grid.zero_point, grid.qmin, grid.qmax)
+    constants[f"{node.name}_gain"] = rounding.gain
+    return Quant(grid.scale, grid.zero_point, grid.qmin, grid.qmax, f"{node.name}_gain", rounding.axis)
+
+
+def wrongly_channels_last(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """A program gives all its images one layout. These are not channels-last in float, and a `view` may follow."""
+    if not (program.channels_last or any(map(_is_channels_last, inputs))):
+        return []
+    images = (node for node in outputs if node.name in dataflow.image_values(program))
+    return [
+        node
+        for node in images
+        if len(shape_of(node)) in (4, 5) and not _is_channels_last(node) and _has_layouts(node)
+    ]
+
+
+def _has_layouts(image: Node) -> bool:
+    """With one channel or one pixel, both layouts are the same."""
+    _, channels, *sides = shape_of(image)
+    return channels > 1 and max(sides) > 1
+
+
+def _is_channels_last(node: Node) -> bool:
+    info = tensor_of(node)
+    return info is not None and info.channels_last
+
+
+def _note(unit: Unit, draft: Draft) -> StepNote:
+    nodes = [call.node for call in (unit.call, *unit.fused)]
+    known = facts(nodes[0])
+    fused = (*draft.folded.get(unit.step.name, ()), *known.folded, *map(name_of, nodes[1:]))
+    return StepNote(
+        unit.call.op.name,
+        known.macs + known.other_macs,
+        fused,
+        tuple(note for node in nodes for note in facts(node).notes),
+    )

@@ -1,0 +1,1 @@
+"""From calibration's statistics to grids, rounded weights and the reference graph."""

@@ -1,0 +1,254 @@
+"""Revises a plan from the statistics: how each layer runs, and which values are rounded to which grid."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from fxquant.core.qparams import ActivationQParams
+from fxquant.graph.facts import name_of, shape_of
+from fxquant.graph.registry import Call, recognise
+from fxquant.observers.presets import LEAST_SCALE
+from fxquant.observers.site import ObserverSite
+from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, Rounding
+from fxquant.passes.numerics.gains import Forecast, best_gain, forecast_for, predicted_errors
+from fxquant.passes.numerics.noise import Channels, Reader, channels_of, positions_in
+from fxquant.passes.numerics.operands import is_only_moved, peak_of
+from fxquant.passes.numerics.repeated_layers import (
+    Gain,
+    common_gains,
+    linked_inputs,
+    repeated_layers,
+    share_means,
+)
+from fxquant.passes.numerics.taps import tap_coverage
+from fxquant.passes.planning.plan import Plan
+from fxquant.passes.planning.points import Point
+
+LEAST_BENEFIT = 2.0
+"""A gain must divide a layer's predicted error by this much."""
+LEAST_COSTLY_BENEFIT = 4.0
+"""The same where it has a price: a value that is stored in float for longer."""
+SAFE_INPUT_ERROR = 10**-3.78
+"""A linear is static if rounding its input errs by less than this share of its output's power."""
+LEAST_DYNAMIC_BENEFIT = 2.5
+"""A dynamic range takes time, so it must divide that error by this much."""
+FEWEST_STEPS = {"linear": 3.0, "conv": 3.0}
+"""A static grid is ruined if nine in ten values lie within so many steps of zero. Convs gain less and pay more."""
+
+_LEAST_PEAK = 255 * LEAST_SCALE
+"""The default observers give smaller tensors too coarse a grid."""
+_OUTLIERS = "outliers in its input would ruin a static range"
+
+
+def decide_layers(
+    plan: Plan,
+    nodes: Mapping[str, Node],
+    sites: Mapping[str, ObserverSite],
+    keep_float: frozenset[str] = frozenset(),
+) -> Decisions:
+    """Each layer's mode, and the roundings that static layers need. No other op reads those yet.
+
+    `nodes` are those of the graph without its observers. `keep_float` names layers among them.
+    """
+    decider = _Decider(plan, nodes, sites)
+    layers = decider.decisions.layers
+    for name, scheme in decider.schemes.items():
+        if name in keep_float:
+            layers[name] = KEPT_IN_FLOAT
+        elif scheme.tunable and _is_tiny(decider.calls[name].module.weight):
+            layers[name] = LayerChoice("float", "its weights are too small for a grid")
+        else:
+            layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
+    readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
+    repeated = repeated_layers(
+        {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}
+    )
+    for linked in linked_inputs(readers, repeated) if repeated else ():
+        decider.choose_common_gains({name: readers[name] for name in linked})
+    for point in plan.points:
+        names = readers[point.name]
+        if names and sites[point.name].has_range:
+            decider.choose_with_range(point, names)
+        else:
+            decider.choose_without_range(point, names)
+    for names in repeated:
+        call = decider.calls[names[0]]
+        share_means(layers, names, call.op.rows(call.module).shape[1])
+    return decider.decisions
+
+
+def layer_call(node: Node) -> Call:
+    call = recognise(node)
+    assert call is not None
+    return call
+
+
+@dataclass(frozen=True)
+class _Input:
+    """What the statistics say about one observed value and the layers that read it."""
+
+    grid: ActivationQParams
+    may_clip: bool
+    channels: Channels | None
+    readers: list[Reader]
+    """Empty unless gains and modes are ours to choose."""
+
+    def errors(self, dynamic: bool, gains: torch.Tensor) -> torch.Tensor:
+        assert self.channels is not None
+        return torch.add(*predicted_errors(self.channels, self.readers, dynamic, gains))
+
+
+class _Decider:
+    def __init__(self, plan: Plan, nodes: Mapping[str, Node], sites: Mapping[str, ObserverSite]) -> None:
+        self.nodes, self.sites, self.decisions = nodes, sites, Decisions()
+        self.schemes = {name: group.scheme for name, group in plan.groups.items()}
+        self.calls = {name: layer_call(nodes[name]) for name in plan.groups}
+        self.is_calibrated = any(site.has_data for site in sites.values())
+        self.most_rows_seen = max(map(_rows_seen, sites.values()), default=0)
+        self.points = {point.name: point for point in plan.points}
+        self.gains: dict[str, Gain] = {}
+        """By point, those that are settled for several points together."""
+
+    def choose_common_gains(self, readers: Mapping[str, list[str]]) -> None:
+        """For points whose layers, given in `readers`, have weights in common."""
+        own, errors = {}, {}
+        for name, names in readers.items():
+            if self.sites[name].has_range and (known := self._input(self.points[name], names)).readers:
+                choice = self._choose(self.points[name], names, known)[names[0]]
+                assert known.channels is not None
+                gain = choice.input_gain
+                own[name] = torch.ones_like(known.channels.mean) if gain is None else gain.double()
+                errors[name] = functools.partial(known.errors, choice.mode == "dynamic")
+        self.gains.update(common_gains(own, errors, SAFE_INPUT_ERROR))
+        # An input that tells nothing, such as a first state of zeros, goes along with the others.
+        usual = next((self.gains[name] for name in own), None)
+        for name, names in readers.items():
+            if name not in own and all(self.schemes[layer].tunable for layer in names):
+                self.gains[name] = usual
+
+    def choose_without_range(self, point: Point, names: list[str]) -> None:
+        decisions, reason = self.decisions, "calibration never reached it"
+        for name in names:
+            if self.schemes[name].mode == "auto" and self.calls[name].op.can_be_dynamic_by_default:
+                decisions.layers[name] = LayerChoice("dynamic", reason, self.gains.get(point.name))
+                decisions.unreached_dynamic.append(name_of(self.nodes[name]))
+            elif self.is_calibrated:
+                decisions.layers[name] = LayerChoice("float", reason)
+                decisions.unreached.append(name_of(self.nodes[name]))
+            else:
+                decisions.layers[name] = LayerChoice("static", "it has no range yet")
+        self._add_rounding(point, names, None, None)
+
+    def choose_with_range(self, point: Point, names: list[str]) -> None:
+        site, known = self.sites[point.name], self._input(point, names)
+        grid, gain = known.grid, None
+        choices = dict.fromkeys(names, LayerChoice("static"))
+        if (channels := known.channels) is not None and known.readers:
+            choices = self._choose(point, names, known)
+            gain = next((choice.input_gain for choice in choices.values() if choice.mode == "static"), None)
+            if gain is not None or not known.may_clip:
+                grid = channels.grid(torch.ones_like(channels.mean) if gain is None else gain)
+        elif site.has_data and (peak := peak_of(site)) < _LEAST_PEAK:
+            reason = f"its input is too small for a static range: it reached {peak:.0e}"
+            for name in names:
+                if self.schemes[name].mode == "auto":
+                    choices[name] = LayerChoice("dynamic", reason, self.gains.get(point.name))
+                elif self.schemes[name].tunable and peak > 0:
+                    choices[name] = LayerChoice("float", reason)
+                elif self.schemes[name].tunable:
+                    choices[name] = LayerChoice("static", input_gain=(gain := self.gains.get(point.name)))
+        for name, choice in choices.items():
+            is_corrected = channels is not None and self.schemes[name].tunable
+            mean = _column_means(self.calls[name], site, choice.mode == "dynamic") if is_corrected else None
+            self.decisions.layers[name] = replace(choice, input_mean=mean)
+        self._add_rounding(point, names, grid, gain)
+
+    def _input(self, point: Point, names: list[str]) -> _Input:
+        site = self.sites[point.name]
+        grid, first, shape = site.qparams(), self.calls[names[0]], shape_of(self.nodes[point.value])
+        headroom = self._headroom(site, positions_in(shape, first.op.channel_axis(first.module)))
+        self.decisions.headroom[point.name] = headroom
+        # What sticks out of a linear's input is often what the model relies on most, so none of it is clipped.
+        may_clip = not first.op.can_be_dynamic_by_default and headroom == 1
+        channels = channels_of(site, shape, grid if may_clip else None, headroom)
+        if channels is None or not all(self.schemes[name].tunable for name in names):
+            return _Input(grid, may_clip, channels, [])
+        channels = channels.read_by([self.calls[name] for name in names], headroom)
+        readers = [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in names]
+        return _Input(grid, may_clip, channels, readers)
+
+    def _choose(self, point: Point, names: list[str], known: _Input) -> dict[str, LayerChoice]:
+        static = self._forecast(point, known, dynamic=False)
+        choices = dict.fromkeys(names, LayerChoice("static", input_gain=static.gain))
+        if automatic := [name for name in names if self.schemes[name].mode == "auto"]:
+            choice = self._choose_mode(self.calls[automatic[0]], point, known, static)
+            choices.update(dict.fromkeys(automatic, choice))
+        return choices
+
+    def _forecast(self, point: Point, known: _Input, dynamic: bool) -> Forecast:
+        assert known.channels is not None
+        if point.name in self.gains:
+            return forecast_for(known.channels, known.readers, dynamic, self.gains[point.name])
+        benefit = LEAST_COSTLY_BENEFIT if is_only_moved(self.nodes[point.value]) else LEAST_BENEFIT
+        return best_gain(known.channels, known.readers, dynamic, benefit)
+
+    def _choose_mode(self, call: Call, point: Point, known: _Input, static: Forecast) -> LayerChoice:
+        site, channels = self.sites[point.name], known.channels
+        assert channels is not None
+        is_linear = call.op.can_be_dynamic_by_default
+        gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
+        step = float(channels.static_step(gain) / gain.median())
+        is_ruined = _bulk_magnitude(site) < FEWEST_STEPS["linear" if is_linear else "conv"] * step
+        if is_ruined and not is_linear:
+            return LayerChoice("dynamic", _OUTLIERS, static.gain)
+        if is_linear and (is_ruined or static.input_error > SAFE_INPUT_ERROR):
+            dynamic = self._forecast(point, known, dynamic=True)
+            if is_ruined or dynamic.input_error * LEAST_DYNAMIC_BENEFIT < static.input_error:
+                return LayerChoice("dynamic", _OUTLIERS, dynamic.gain)
+        evened = "" if static.gain is None else " once its channels are evened out"
+        return LayerChoice("static", f"its input fits one range{evened}", static.gain)
+
+    def _headroom(self, site: ObserverSite, positions: int) -> float:
+        """The factor by which a range exceeds what was seen. Only a pooled value, as in a head or a gate, gets any.
+
+        It has one number per channel and sample, so a few samples show little of its range.
+        """
+        seen = _rows_seen(site)
+        return min(1 + 8 / seen, 2) if positions == 1 and 0 < seen < self.most_rows_seen else 1
+
+    def _add_rounding(
+        self, point: Point, names: list[str], grid: ActivationQParams | None, gain: torch.Tensor | None
+    ) -> None:
+        if static := tuple(name for name in names if self.decisions.layers[name].mode == "static"):
+            self.decisions.roundings[point.name] = Rounding(point, grid, static, gain)
+
+
+def _rows_seen(site: ObserverSite) -> int:
+    """How many pixels, tokens or vectors calibration showed to it."""
+    return int(site.channels.count.max()) if site.has_data and site.channel_axis is not None else 0
+
+
+def _is_tiny(weight: torch.Tensor) -> bool:
+    # One row is enough to clear nearly every weight.
+    return bool(weight[0].abs().max() < _LEAST_PEAK and 0 < weight.abs().max() < _LEAST_PEAK)
+
+
+def _bulk_magnitude(site: ObserverSite) -> float:
+    """The magnitude that nine in ten values stay below, zeros aside. Outliers have no say in it."""
+    distribution = site.observer.distribution
+    below = distribution.arrays["counts"].sum(0)[1:].cumsum()
+    return float(distribution.edges()[2 + below.searchsorted(0.9 * below[-1])]) if below[-1] else math.inf
+
+
+def _column_means(call: Call, site: ObserverSite, has_outliers: bool) -> torch.Tensor:
+    """Each mean is shrunk by the part of it that may be chance, or the work of one stray sample."""
+    seen, shape = site.channels, shape_of(call["input"])
+    draws = seen.count / (positions_in(shape, call.op.channel_axis(call.module)) if has_outliers else 1)
+    chance = seen.mean_square / (draws.clamp(min=1) * seen.mean.square())
+    mean = seen.mean * (1 - chance).nan_to_num(0).clamp(min=0)
+    coverage = tap_coverage(call.module, shape, shape_of(call.node))
+    return torch.outer(mean, coverage).view(call.op.groups(call.module), -1)

@@ -1,0 +1,149 @@
+"""Which ops besides layers read a value rounded. That saves memory traffic, and must not show in the result."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from fxquant.graph.facts import shape_of
+from fxquant.graph.registry import recognise
+from fxquant.observers.site import ObserverSite
+from fxquant.ops.base import Operands
+from fxquant.passes.numerics.decisions import Decisions, Rounding
+from fxquant.passes.numerics.gains import bounded
+from fxquant.passes.numerics.noise import channels_of
+from fxquant.passes.planning.plan import Plan
+from fxquant.passes.planning.points import Point
+
+COARSEST_OPERAND = 2.0
+"""An op reads an operand rounded if that errs by at most this many steps of the grid that its result meets."""
+
+_ELEMENTWISE = ("add", "sub", "mul")
+_SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "pad", "upsample")
+
+
+def is_only_moved(node: Node) -> bool:
+    """Whether `node` is a view or a join, above which a rounding with a gain cannot be moved."""
+    while (call := recognise(node)) and call.op.operands is Operands.COMMUTE:
+        if call.op.name not in _SPATIAL:
+            return True
+        node = call["input"]
+    return False
+
+
+def round_operands(
+    decisions: Decisions, plan: Plan, nodes: Mapping[str, Node], sites: Mapping[str, ObserverSite]
+) -> None:
+    """Add the other readers to the layers' roundings, and the roundings that only such readers need."""
+    peaks = {point.value: peak_of(sites[point.name]) for point in plan.points}
+    points = {point.name: point for point in plan.points}
+    # For each point, the step of the finest grid that its value meets, there or later, in the value's units.
+    # It is one number, or one per channel.
+    finest: dict[str, torch.Tensor] = {}
+    roundings = []
+
+    def step_met(point: Point, reader: str) -> torch.Tensor:
+        later = points[point.readers[reader]]
+        step = finest[later.name] / _error_gain(nodes[reader], nodes[point.value], peaks)
+        return step if _keeps_channels(point, nodes[reader], later, nodes) else step.min()
+
+    for point in reversed(plan.points):
+        site, rounding = sites[point.name], decisions.roundings.get(point.name)
+        met = {reader: step_met(point, reader) for reader in point.readers}
+        if not point.layers and met and site.has_range:
+            rounding = _own_rounding(point, nodes, site, met)
+        finest[point.name] = torch.zeros((), dtype=torch.float64, device="cpu")
+        if rounding and rounding.qparams and len(rounding.readers) == len(point.layers):
+            if refusing := _refusing(rounding, met):
+                note = f"it reads {point.name} in float, as rounding would show in its result"
+                decisions.notes.update(dict.fromkeys(refusing, note))
+                finest[point.name] = torch.stack(torch.broadcast_tensors(*met.values())).amin(0)
+            else:
+                finest[point.name] = _step(rounding)
+                rounding = replace(rounding, readers=(*rounding.readers, *met))
+        if rounding and rounding.readers:
+            roundings.append(rounding)
+    decisions.roundings = {rounding.point.name: rounding for rounding in reversed(roundings)}
+    _share_grids(decisions, nodes)
+
+
+def _own_rounding(
+    point: Point, nodes: Mapping[str, Node], site: ObserverSite, met: Mapping[str, torch.Tensor]
+) -> Rounding:
+    """For a value that no layer reads. It is evened out if the values that it leads to are."""
+    grid = site.qparams()
+    meets_gains = point.scheme.tunable and any(step.dim() for step in met.values())
+    if meets_gains and (channels := channels_of(site, shape_of(nodes[point.value]), grid)):
+        gain = bounded(1 / channels.width).float()
+        return Rounding(point, channels.grid(gain), (), gain)
+    return Rounding(point, grid, ())
+
+
+def _step(rounding: Rounding) -> torch.Tensor:
+    assert rounding.qparams is not None
+    step = torch.tensor(rounding.qparams.scale, dtype=torch.float64, device="cpu")
+    return step if rounding.gain is None else step / rounding.gain
+
+
+def _refusing(rounding: Rounding, met: Mapping[str, torch.Tensor]) -> list[str]:
+    own = _step(rounding)
+    return [name for name, step in met.items() if not (own / step).square().mean() <= COARSEST_OPERAND**2]
+
+
+def _keeps_channels(point: Point, reader: Node, later: Point, nodes: Mapping[str, Node]) -> bool:
+    """Whether each channel of `point` flows into the same channel of `later`, and into no other."""
+    axis, node = point.channel_axis, nodes[later.value]
+    if axis is None or axis != later.channel_axis:
+        return False
+    rank, width = len(shape_of(node)), shape_of(node)[axis]
+    while (call := recognise(node)) and len(shape_of(node)) == rank and shape_of(node)[axis] == width:
+        if node is reader:
+            source = shape_of(nodes[point.value])
+            is_spatial = call.op.name in _SPATIAL and axis == 1 - rank
+            return (call.op.name in _ELEMENTWISE or is_spatial) and (len(source), source[axis]) == (
+                rank,
+                width,
+            )
+        if call.op.name != "activation" and not (call.op.name in _SPATIAL and axis == 1 - rank):
+            break
+        node = call["input"]
+    return False
+
+
+def peak_of(site: ObserverSite) -> float:
+    if not site.has_data:
+        return float("inf")
+    return float(torch.maximum(site.channels.maximum, -site.channels.minimum).max())
+
+
+def _error_gain(reader: Node, operand: Node, peaks: Mapping[str, float]) -> float:
+    call = recognise(reader)
+    assert call is not None
+    gain = call.op.error_gain(call, operand, lambda node: peaks.get(node.name, float("inf")))
+    return max(gain, torch.finfo(torch.float32).tiny)
+
+
+def _share_grids(decisions: Decisions, nodes: Mapping[str, Node]) -> None:
+    """A value that was only moved since it was rounded keeps its grid, rather than be rounded twice."""
+    for earlier in list(decisions.roundings):
+        source = decisions.roundings[earlier]
+        for reader in source.point.readers.keys() & set(source.readers):
+            later = decisions.roundings.get(source.point.readers[reader])
+            if (
+                later
+                and later.point.scheme == source.point.scheme
+                and later.gain is None
+                and source.gain is None
+                and _only_moves(nodes[later.point.value], reader)
+            ):
+                decisions.roundings[later.point.name] = replace(later, qparams=source.qparams)
+
+
+def _only_moves(node: Node, reader: str) -> bool:
+    """Whether every value in `node` is one that `reader` read."""
+    while (call := recognise(node)) and call.op.operands is Operands.COMMUTE and call.op.keeps_range(call):
+        if node.name == reader:
+            return True
+        node = call["input"]
+    return False

@@ -1,0 +1,1 @@
+"""Which nodes run in kernels, and where values are observed."""

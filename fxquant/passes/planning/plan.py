@@ -1,0 +1,155 @@
+"""Planning: which nodes run in kernels, which are fused, and where values are observed. It edits nothing."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch.fx import Node
+
+from fxquant.config.scheme import Scheme
+from fxquant.graph.edits import is_constant
+from fxquant.graph.facts import facts, is_float32, name_of, tensor_of
+from fxquant.graph.matcher import Link, Match, match_chain
+from fxquant.graph.model import Model
+from fxquant.graph.registry import Call, recognise
+from fxquant.ops.arithmetic import Add, Mul, Sub
+from fxquant.ops.base import KernelOp
+from fxquant.ops.embedding import Embedding
+from fxquant.ops.layer import LayerOp
+from fxquant.ops.norms import BatchNorm
+from fxquant.passes.planning.patterns import ACTIVATION, NORM, RESIDUAL, refusal
+from fxquant.passes.planning.points import Point, place_points
+
+_ELEMENTWISE = (Add, BatchNorm, Mul, Sub)
+_SET_TO_FLOAT = "its config is None"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A quantized layer."""
+
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Nodes are given by name, so a plan holds for any copy of its graph."""
+
+    groups: Mapping[str, Group]
+    kernels: frozenset[str]
+    """The nodes that run inside regions. Statistics never change this, only where values are rounded."""
+    fused: Mapping[str, tuple[str, ...]]
+    """For a layer, or a lone elementwise op, the add and the activation that its kernel applies too."""
+    points: tuple[Point, ...]
+    notes: Mapping[str, list[str]] = field(default_factory=dict)
+    tables: Mapping[str, Scheme] = field(default_factory=dict)
+    """The embeddings to quantize."""
+
+
+def make_plan(model: Model, schemes: Mapping[str, Scheme | None]) -> Plan:
+    """`schemes` is keyed by the names of the nodes' origins."""
+    notes: dict[str, list[str]] = defaultdict(list)
+    scheme_of = {
+        node: schemes.get(origin.name) for node in model.graph.nodes if (origin := facts(node).origin)
+    }
+    calls: dict[Node, Call] = {}
+    for node in model.graph.nodes:
+        if node.op.startswith("call_") and (node in scheme_of or tensor_of(node)):
+            call = recognise(node)
+            if reason := _why_float(node, call, scheme_of.get(node)):
+                notes[node.name].append(reason)
+            elif call is not None:
+                calls[node] = call
+    layers = {
+        node: s for node, call in calls.items() if isinstance(call.op, LayerOp) and (s := scheme_of[node])
+    }
+    for node in _stranded(calls):
+        del calls[node]
+        notes[node.name].append("it does not lie between kernels")
+    matches = _match_groups(calls, layers)
+    for node, match in matches.items():
+        if match.rejection and node in layers:
+            notes[node.name].append(match.rejection)
+    by_name = {node.name: scheme for node, scheme in scheme_of.items() if node not in layers}
+    return Plan(
+        groups={node.name: Group(scheme) for node, scheme in layers.items()},
+        kernels=frozenset(node.name for node in calls),
+        fused={node.name: tuple(link.node.name for link in m.links.values()) for node, m in matches.items()},
+        points=tuple(_with_fixed_grid(point, by_name) for point in place_points(calls, layers, matches)),
+        notes=dict(notes),
+        tables={n.name: s for n, c in calls.items() if isinstance(c.op, Embedding) and (s := scheme_of[n])},
+    )
+
+
+def _with_fixed_grid(point: Point, schemes: Mapping[str, Scheme | None]) -> Point:
+    """A fixed grid on an op such as sigmoid describes that op's result, whoever reads it."""
+    producer = schemes.get(point.value)
+    return replace(point, scheme=producer) if producer is not None and producer.fixed else point
+
+
+def _why_float(node: Node, call: Call | None, scheme: Scheme | None) -> str | None:
+    if facts(node).effect:
+        return "it has a side effect, or touches a tensor that is written in place"
+    if call is None or not isinstance(call.op, KernelOp):
+        return "there is no kernel for it"
+    if scheme is None:
+        return _SET_TO_FLOAT
+    if scheme.embeddings_only and not isinstance(call.op, Embedding):
+        return "its config suits only embedding tables"
+    if isinstance(call.op, Embedding) and scheme.mode != "weight_only":
+        return 'tables are quantized only in mode "weight_only"'
+    if call.op.starts_region and scheme.weight_bits is None:
+        return "its config leaves the weight in float"
+    if not is_float32(node):
+        return (
+            "its result is not a float32 tensor" if tensor_of(node) else refusal(call) or "it gives no tensor"
+        )
+    return "it is a constant" if is_constant(node) else refusal(call)
+
+
+def _stranded(calls: Mapping[Node, Call]) -> list[Node]:
+    """Calls that torch runs as well or better: those with no path to or from a layer, and views at the edges."""
+    after_layer: set[Node] = set()
+    for node, call in calls.items():
+        if call.op.starts_region or any(source in after_layer for source in node.all_input_nodes):
+            after_layer.add(node)
+    before_layer: set[Node] = set()
+    before_work: set[Node] = set()
+    for node, call in reversed(list(calls.items())):
+        if call.op.starts_region or any(user in before_layer for user in node.users):
+            before_layer.add(node)
+        if not call.op.is_view or any(user in before_work for user in node.users):
+            before_work.add(node)
+    kept: set[Node] = set()
+    for node, call in calls.items():
+        is_inner = not call.op.is_view or (node in before_work and call["input"] in kept)
+        if is_inner and (node in after_layer or node in before_layer):
+            kept.add(node)
+    return [node for node in calls if node not in kept]
+
+
+def _match_groups(calls: Mapping[Node, Call], layers: Mapping[Node, Scheme]) -> dict[Node, Match]:
+    owners: dict[Node, Node] = {}
+
+    def if_free(link: Link) -> Link:
+        def objection(match: Match, call: Call) -> str | None:
+            if call.node in owners:
+                return f"it is fused with {name_of(owners[call.node])}"
+            return link.objection(match, call) or (None if call.node in calls else _SET_TO_FLOAT)
+
+        return replace(link, objection=objection)
+
+    # A norm that is still here was not folded; its link is there only to say why.
+    norm = replace(NORM, objection=lambda match, call: NORM.objection(match, call) or "it trains separately")
+    chains: dict[Node, tuple[Link, ...]] = dict.fromkeys(
+        layers, (norm, if_free(RESIDUAL), if_free(ACTIVATION))
+    )
+    chains |= {
+        node: (if_free(ACTIVATION),) for node, call in calls.items() if isinstance(call.op, _ELEMENTWISE)
+    }
+    matches = {}
+    for root, links in chains.items():
+        if root not in owners:
+            matches[root] = match_chain(calls[root], links)
+            owners.update((link.node, root) for link in matches[root].links.values())
+    return matches

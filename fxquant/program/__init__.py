@@ -1,0 +1,1 @@
+"""Programs as data: their sizes, arithmetic, checks and text form."""
