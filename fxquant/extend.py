@@ -1,13 +1,10 @@
 """What it takes to add an op from outside the package. `examples/custom_op.py` shows how."""
 
-from fxquant.backends.portable import portable_kernel
 from fxquant.graph.registry import Spelling, register_op
-from fxquant.io.onnx import onnx_form
 from fxquant.ops.base import KernelOp, Operands, setting
 from fxquant.ops.builder import Unsupported
 from fxquant.ops.samples import Sample
-from fxquant.program.program import Step
-from fxquant.program.shapes import shape_rule
+from fxquant.program.program import Step, onnx_form, portable_kernel, shape_rule
 
 __all__ = [
     "KernelOp",

@@ -25,7 +25,7 @@ from fxquant.io.observer_state import (
     load_observer_state_dict,
     save_observer_state,
 )
-from fxquant.io.onnx import export_onnx
+from fxquant.io.onnx.export import export_onnx
 from fxquant.io.saved import load, save
 from fxquant.nn.qat import freeze_bn_stats, update_bn_stats
 from fxquant.observers import *

@@ -9,16 +9,17 @@ import inspect
 import re
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 import torch
 
 import fxquant
-from fxquant.backends.portable import Frame
 from fxquant.cli.arguments import build_parsers
 from fxquant.graph.registry import Call
 from fxquant.io.onnx.builder import GraphBuilder
-from fxquant.io.onnx.writer import StepWriter
 from fxquant.ops.builder import StepBuilder
+from fxquant.program.frame import Frame
+from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Program
 from tests.support.nets import conv, image
 
@@ -96,7 +97,7 @@ def handed_out():
         "call": Call(*[None] * len(inspect.signature(Call).parameters)),
         "build": StepBuilder(next(iter(prepared.graph.nodes))),
         "frame": Frame(*[{}] * len(inspect.signature(Frame).parameters)),
-        "writer": StepWriter(GraphBuilder(), program, {}, []),
+        "writer": StepWriter(GraphBuilder(ir.Graph([], [], nodes=[])), program, {}, []),
     }
 
 

@@ -7,10 +7,10 @@ from torch.fx import Node
 
 from fxquant.accuracy.refinement import Refinement, SharedInput
 from fxquant.accuracy.trials import Trial
-from fxquant.graph.registry import Call, recognise
-from fxquant.ops.layer import LayerOp
-from fxquant.passes.numerics.gains import bounded, smoothing_gains
+from fxquant.graph.registry import recognise
+from fxquant.ops.layer import LayerCall, LayerOp, layer_call
 from fxquant.passes.numerics.operands import is_only_moved
+from fxquant.passes.numerics.smoothing import bounded, smoothing_gains
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _RANGE_SHARES = (0.5, 0.7, 0.85, 1.25)
@@ -92,10 +92,10 @@ def _row_ranges(value: Node) -> torch.Tensor | None:
         call = recognise(call["input"])
     if call is None or not isinstance(call.op, LayerOp) or call.module is None:
         return None
-    return call.op.rows(call.module).abs().amax(1).cpu().double()
+    return call.op.rows(layer_call(call.node).module).abs().amax(1).cpu().double()
 
 
-def _column_ranges(call: Call, channels: int) -> torch.Tensor:
+def _column_ranges(call: LayerCall, channels: int) -> torch.Tensor:
     rows, groups = call.op.rows(call.module), call.op.groups(call.module)
     return (
         rows.reshape(groups, len(rows) // groups, channels // groups, -1).abs().amax((1, 3)).flatten().cpu()

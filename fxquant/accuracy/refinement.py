@@ -11,18 +11,19 @@ import torch
 from torch import nn
 
 from fxquant.accuracy.records import InputRecord
-from fxquant.accuracy.trials import Layer, Trial
+from fxquant.accuracy.trials import RecordedLayer, Trial
 from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.facts import name_of, shape_of
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call
 from fxquant.observers.presets import uint8_activation_observer
 from fxquant.observers.site import ObserverSite
-from fxquant.passes.numerics.decide import decide_layers, layer_call
-from fxquant.passes.numerics.decisions import LayerChoice, Rounding
+from fxquant.ops.layer import LayerCall, layer_call
+from fxquant.passes.numerics.decide import decide_layers
+from fxquant.passes.numerics.decisions import DECIDED, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.noise import Channels, channels_of
 from fxquant.passes.numerics.repeated_layers import linked_inputs, repeated_layers, share_means
 from fxquant.passes.numerics.to_reference import without_observers
+from fxquant.passes.planning.plan import PLAN
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
 _LEAST_IMPROVEMENT = 0.03
@@ -36,10 +37,10 @@ class Recorder:
     """Records what a prepared model's layers read, while it is being calibrated."""
 
     def __init__(self, prepared: Model) -> None:
-        self.prepared, self.plan = prepared, prepared.meta["plan"]
+        self.prepared, self.plan = prepared, PLAN.of(prepared)
         self.plain, self.observers = without_observers(prepared)
         self.nodes = {node.name: node for node in self.plain.graph.nodes}
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, RecordedLayer] = {}
         self.sites = {name: self.observers[point.name] for point in self.plan.points for name in point.layers}
         self._hooks: list[tuple[nn.Module, Any]] = []
         records: dict[tuple[object, ...], InputRecord] = {}
@@ -50,7 +51,7 @@ class Recorder:
             if key not in records:
                 records[key] = InputRecord(call.op.groups(call.module), call.op.rows(call.module).shape[1])
                 self._hooks.append((call.module, functools.partial(_record, records[key])))
-            self.layers[name] = Layer(name, call, group.scheme, records[key])
+            self.layers[name] = RecordedLayer(name, call, group.scheme, records[key])
         self._observe_dynamic_layers()
 
     def _observe_dynamic_layers(self) -> None:
@@ -83,14 +84,14 @@ def _observe(site: ObserverSite, layer: nn.Module, args: Any, kwargs: Any, outpu
 class SharedInput:
     """Layers that round one value alike, so that a gain or a range is chosen for all of them."""
 
-    layers: list[Layer]
+    layers: list[RecordedLayer]
     site: ObserverSite
     channels: Channels
     point: str | None
     """None for dynamic layers."""
 
     @property
-    def call(self) -> Call:
+    def call(self) -> LayerCall:
         return self.layers[0].call
 
 
@@ -108,16 +109,16 @@ class Refinement:
         self._repeated = repeated_layers({layer.name: layer.call for layer in self._measured_layers()})
         self._weight_share = 1.0
         self.model = copy.copy(recorder.prepared)
-        self.model.meta["decided"] = self._decisions
+        DECIDED.set(self.model, self._decisions)
 
-    def choice(self, layer: Layer) -> LayerChoice:
+    def choice(self, layer: RecordedLayer) -> LayerChoice:
         return self._decisions.layers[layer.name]
 
-    def layers(self, step: str) -> Iterable[Layer]:
+    def layers(self, step: str) -> Iterable[RecordedLayer]:
         """The quantized layers that calibration reached."""
         return self._shown(self._measured_layers(), step)
 
-    def calls_like(self, layer: Layer) -> list[Layer]:
+    def calls_like(self, layer: RecordedLayer) -> list[RecordedLayer]:
         """The calls, `layer` among them, that have its weight, gain and config."""
         names = next((names for names in self._repeated if layer.name in names), [layer.name])
         gain = self.choice(layer).input_gain
@@ -141,7 +142,7 @@ class Refinement:
         return self._shown(list(groups.values()), step)
 
     def _inputs(self) -> list[SharedInput]:
-        sharing: dict[tuple[ObserverSite, str], list[Layer]] = {}
+        sharing: dict[tuple[ObserverSite, str], list[RecordedLayer]] = {}
         for name, site in self._recorder.sites.items():
             sharing.setdefault((site, self._decisions.layers[name].mode), []).append(
                 self._recorder.layers[name]
@@ -180,7 +181,7 @@ class Refinement:
     ) -> None:
         """Adopt the best candidate, if it beats the present one. Each has a setting for each of `inputs`."""
 
-        def choice_with(layer: Layer, gain: torch.Tensor | None) -> LayerChoice:
+        def choice_with(layer: RecordedLayer, gain: torch.Tensor | None) -> LayerChoice:
             choice = self.choice(layer)
             mean = layer.record.mean if choice.input_mean is None else choice.input_mean
             return (
@@ -209,12 +210,12 @@ class Refinement:
                     roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
             self._share_means([layer for shared in inputs for layer in shared.layers])
 
-    def grid(self, layer: Layer) -> ActivationQParams | None:
+    def grid(self, layer: RecordedLayer) -> ActivationQParams | None:
         """That of a static layer's input."""
         rounding = self._rounding(layer)
         return None if rounding is None else rounding.qparams
 
-    def try_choices(self, step: str, layers: Sequence[Layer], choices: Sequence[LayerChoice]) -> None:
+    def try_choices(self, step: str, layers: Sequence[RecordedLayer], choices: Sequence[LayerChoice]) -> None:
         """Adopt all of `choices` if together they beat the present ones. They must have the same gains."""
         before = after = 0.0
         for layer, choice in zip(layers, choices, strict=True):
@@ -225,22 +226,24 @@ class Refinement:
                 self._adopt(step, layer, choice, before, after)
             self._share_means(layers)
 
-    def _share_means(self, changed: Sequence[Layer]) -> None:
+    def _share_means(self, changed: Sequence[RecordedLayer]) -> None:
         columns = {layer.name: layer.record.columns for layer in changed}
         for names in self._repeated:
             if names := [name for name in names if name in columns]:
                 share_means(self._decisions.layers, names, columns[names[0]])
 
-    def _adopt(self, step: str, layer: Layer, choice: LayerChoice, before: float, after: float) -> None:
+    def _adopt(
+        self, step: str, layer: RecordedLayer, choice: LayerChoice, before: float, after: float
+    ) -> None:
         self._decisions.layers[layer.name] = replace(choice, refined_by=(*choice.refined_by, step))
         fall = float(10 * torch.tensor(before, dtype=torch.float64).div(after).log10())
         self.changes.append((name_of(layer.call.node), step, fall))
 
-    def _rounding(self, layer: Layer) -> Rounding | None:
+    def _rounding(self, layer: RecordedLayer) -> RoundingChoice | None:
         is_static = self.choice(layer).mode == "static"
         return self._decisions.roundings[self._recorder.sites[layer.name].name] if is_static else None
 
-    def _measured_layers(self) -> list[Layer]:
+    def _measured_layers(self) -> list[RecordedLayer]:
         layers = self._recorder.layers.values()
         return [layer for layer in layers if layer.record.is_usable and self.choice(layer).mode != "float"]
 

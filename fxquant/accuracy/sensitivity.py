@@ -15,9 +15,11 @@ from fxquant.core.errors import FxQuantError
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
-from fxquant.passes.numerics.decide import decide_layers, layer_call
+from fxquant.ops.layer import layer_call
+from fxquant.passes.numerics.decide import decide_layers
 from fxquant.passes.numerics.quantize_weights import reference_layer
 from fxquant.passes.numerics.to_reference import without_observers
+from fxquant.passes.planning.plan import PLAN
 
 _SAMPLES = 16
 _MOST_CALLS = 8
@@ -27,7 +29,7 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
     """One for each quantized layer of the calibrated `prepared`, judged on the first few samples."""
     model, sites = without_observers(prepared)
     model.recompile()
-    plan, nodes = prepared.meta["plan"], {node.name: node for node in model.graph.nodes}
+    plan, nodes = PLAN.of(prepared), {node.name: node for node in model.graph.nodes}
     decisions = decide_layers(plan, nodes, sites)
     roundings = {name: rounding for rounding in decisions.roundings.values() for name in rounding.readers}
     samples = _first_samples(model, calls)

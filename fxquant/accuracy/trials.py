@@ -8,9 +8,9 @@ import torch
 from fxquant.accuracy.records import InputRecord
 from fxquant.config.scheme import Scheme
 from fxquant.core.qparams import ActivationQParams
-from fxquant.graph.registry import Call
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.statistics import ChannelStatistics
+from fxquant.ops.layer import LayerCall
 from fxquant.passes.numerics.balanced_rounding import balanced_values
 from fxquant.passes.numerics.decisions import LayerChoice
 from fxquant.passes.numerics.noise import TINY, RowSample, column_power
@@ -20,9 +20,9 @@ _MEASURED_ROWS = 192
 
 
 @dataclass(frozen=True)
-class Layer:
+class RecordedLayer:
     name: str
-    call: Call
+    call: LayerCall
     scheme: Scheme
     record: InputRecord
 
@@ -30,7 +30,7 @@ class Layer:
 class Trial:
     """Errors are shares of each output channel's power, averaged over some of the channels."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: RecordedLayer) -> None:
         self.layer, record = layer, layer.record
         self._rows = layer.call.op.rows(layer.call.module)
         sample = RowSample(layer.call, _MEASURED_ROWS)

@@ -9,12 +9,16 @@ from fxquant.backends.executor import check_backend
 from fxquant.config.options import convert_options
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import name_of
+from fxquant.graph.meta import MODULE_PATHS, PRESERVED, TRAINS
+from fxquant.graph.model import COVERAGE
 from fxquant.graph.watch import after_pass
 from fxquant.nn.reference import ReferenceLayer
 from fxquant.passes.initial_state import restore_initial_state
+from fxquant.passes.lowering.coverage import ConvertedCoverage
 from fxquant.passes.lowering.lower import lower
 from fxquant.passes.normalise.custom_modules import swap_in_quantized
 from fxquant.passes.numerics.to_reference import to_reference
+from fxquant.passes.planning.coverage import PreparedCoverage
 from fxquant.passes.planning.rules import layers_set_to_float
 from fxquant.passes.training.to_reference import trained_to_reference
 
@@ -35,16 +39,16 @@ def convert_to_reference_fx(
     options = convert_options(prepared, convert_custom_config, backend_config)
     keep_float = frozenset() if qconfig_mapping is None else layers_set_to_float(prepared, qconfig_mapping)
     with ordinary_tensors():
-        reference = (trained_to_reference if prepared.meta.get("trains") else to_reference)(
-            prepared, keep_float
-        )
-        restore_initial_state(reference, bool(prepared.meta.get("trains")))
+        reference = (trained_to_reference if TRAINS.get(prepared) else to_reference)(prepared, keep_float)
+        restore_initial_state(reference, bool(TRAINS.get(prepared)))
         swap_in_quantized(reference, options.quantized)
-    del reference.meta["module_paths"]
+    MODULE_PATHS.pop(reference)
+    if isinstance(coverage := COVERAGE.get(reference), PreparedCoverage):
+        COVERAGE.set(reference, ConvertedCoverage.of(coverage.skeleton))
     for name in options.preserved:
         if not hasattr(reference, name):
             setattr(reference, name, getattr(prepared, name))
-            reference.meta["preserved"] += (name,)
+            PRESERVED.set(reference, (*PRESERVED.of(reference), name))
     if _remove_qconfig:
         for module in reference.modules():
             vars(module).pop("qconfig", None)
@@ -86,7 +90,7 @@ def convert_fx(
 
 def _float_weights(prepared: GraphModule, reference: GraphModule) -> dict[str, Any]:
     """A reference layer's own weight may be rounded already, unless it was trained."""
-    source = reference if prepared.meta.get("trains") else prepared
+    source = reference if TRAINS.get(prepared) else prepared
     modules: Any = {name_of(node): module_of(node) for node in source.graph.nodes}
     names = (name_of(node) for node in reference.graph.nodes if isinstance(module_of(node), ReferenceLayer))
     return {name: modules[name].weight.detach().clone() for name in names}

@@ -16,6 +16,8 @@ from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import Batches, ToInputs, as_arguments, calls_from, guess_arguments
 from fxquant.config import get_default_qconfig_mapping
 from fxquant.core.errors import ConfigError
+from fxquant.graph.meta import TRAINS
+from fxquant.passes.planning.plan import PLAN
 
 
 def quantize(
@@ -50,7 +52,7 @@ def quantize(
         with ordinary_tensors():
             refine(refinement)
         prepared = refinement.model
-    elif prepared.meta["plan"].points:
+    elif PLAN.of(prepared).points:
         calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
     elif to_inputs is None:
         next(
@@ -77,7 +79,7 @@ def measure_layers(
     Give the result to any of those passes, and then its `model` to `convert_fx`.
     """
     prepared = check_stage(prepared, "prepared", "measure_layers")
-    if prepared.meta.get("trains"):
+    if TRAINS.get(prepared):
         raise ConfigError("measure_layers needs a model from prepare_fx, not one from prepare_qat_fx.")
     with ordinary_tensors():
         recorder = Recorder(prepared)

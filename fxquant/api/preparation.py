@@ -9,9 +9,10 @@ from torch.fx import GraphModule
 from fxquant.api.checks import check_float_model, check_module, ordinary_tensors, warn_if_training
 from fxquant.api.preserved import preserve
 from fxquant.capture import capture
-from fxquant.capture.batches import Arguments, CallForm, as_arguments, guess_arguments
+from fxquant.capture.batches import CALL_FORM, Arguments, CallForm, as_arguments, guess_arguments
 from fxquant.capture.copies import unwrapped
 from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
+from fxquant.graph.meta import MODULE_PATHS
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
 from fxquant.passes.initial_state import record_initial_state
@@ -105,7 +106,8 @@ def _example(model: nn.Module, inputs: Any, keywords: Mapping[str, Any] | None) 
 def _finish(
     prepared: Model, source: nn.Module, example: Arguments, rules: Rules, options: PrepareOptions
 ) -> Model:
-    prepared.meta.update(call_form=CallForm.of(*example), module_paths=rules.paths)
+    CALL_FORM.set(prepared, CallForm.of(*example))
+    MODULE_PATHS.set(prepared, rules.paths)
     prepared.recompile()
     record_initial_state(prepared, source, *example)
     after_pass("insert_observers", prepared)

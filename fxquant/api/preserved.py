@@ -13,7 +13,8 @@ from fxquant.api.stand_in import AbsentWeight, Methods
 from fxquant.capture.copies import copy_model, settle_weights, unwrapped
 from fxquant.core.torch_private.modules import buffer_table, hook_tables, own_state, parameter_table
 from fxquant.graph.edits import attribute, safe_name
-from fxquant.graph.model import Model
+from fxquant.graph.meta import CAPTURED_PATHS, PRESERVED, TRAINS
+from fxquant.graph.model import METHODS, Model
 from fxquant.graph.registry import calls_of
 from fxquant.ops.layer import LayerOp
 
@@ -22,8 +23,8 @@ _SETTINGS = (bool, int, float, str, type(None))
 
 
 def preserve(model: Model, source: nn.Module, names: Sequence[str]) -> Model:
-    source, captured = unwrapped(source), set(model.meta.pop("captured_paths"))
-    model.meta["preserved"] = tuple(names)
+    source, captured = unwrapped(source), set(CAPTURED_PATHS.pop(model) or ())
+    PRESERVED.set(model, tuple(names))
     # A module that the graph uses is there already.
     values = {name: getattr(source, name) for name in names if not hasattr(model, name)}
     methods = []
@@ -35,7 +36,7 @@ def preserve(model: Model, source: nn.Module, names: Sequence[str]) -> Model:
         setattr(model, name, copy.deepcopy(values[name]))
     if methods:
         plain = [name for name in values if name not in methods and not hasattr(type(source), name)]
-        model.meta["methods"] = _methods(model, stand_in, methods, plain, captured)
+        METHODS.set(model, _methods(model, stand_in, methods, plain, captured))
         model.recompile()
     return model
 
@@ -50,7 +51,7 @@ def _methods(
     # Folding and padding change a layer, so the graph's own is no longer the one that a method means.
     layers = {call.node.target for call in calls_of(model.graph, LayerOp)}
     present = {node.target for node in model.graph.nodes if node.op in ("call_module", "get_attr")} - layers
-    links, fixed, trains = dict(zip(plain, plain, strict=True)), [], model.meta.get("trains", False)
+    links, fixed, trains = dict(zip(plain, plain, strict=True)), [], bool(TRAINS.get(model))
     inside: dict[
         str, bool
     ] = {}  # for each module that lies in one that forward calls: whether that is linked

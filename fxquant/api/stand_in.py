@@ -18,6 +18,7 @@ from fxquant.capture.copies import copy_model
 from fxquant.core.errors import ConfigError, FxQuantWarning
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.graph.edits import attribute, attribute_or
+from fxquant.graph.model import METHODS
 
 _FORM = ("shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_cuda", "is_cpu", "requires_grad")
 _MISSING = object()
@@ -65,7 +66,7 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model()
-        model.meta["methods"].push(model)
+        METHODS.of(model).push(model)
         return model(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -150,7 +151,7 @@ class Methods:
 
 def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return model.meta["methods"].call(model, name, args, kwargs)
+        return METHODS.of(model).call(model, name, args, kwargs)
 
     method.__name__, method.__doc__ = name, original.__doc__
     return method

@@ -1,29 +1,29 @@
-"""Runs a program: natively where it can, on torch ops where it must."""
+"""Runs a program, each step on the first backend that supports it."""
 
+import importlib
 import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from fxquant.backends import trimming
-from fxquant.backends.nan_rerun import run_around_nan
-from fxquant.backends.portable import PortableSegment
 from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
 from fxquant.core.forks import no_forks
 from fxquant.program import codec, dataflow, shapes, stages
+from fxquant.program.backend import Backend, Seconds, Segment
+from fxquant.program.formats import Constants
 from fxquant.program.inputs import InputCheck
 from fxquant.program.ownership import private_aliases
-from fxquant.program.program import Constants, Program
-from fxquant.steps import Upsample
+from fxquant.program.program import Program, Step
 
-Backend = Literal["auto", "native", "portable"]
-BACKENDS = ("auto", "native", "portable")
+_ANY_DEVICE = ("portable",)
+BACKENDS = {"auto": ("cpu", *_ANY_DEVICE), "native": ("cpu", *_ANY_DEVICE), "portable": _ANY_DEVICE}
+"""For each value of `backend=`, the modules to try for tensors on the CPU. Each is imported when it is needed."""
 
 Tensors = Sequence[torch.Tensor]
-Seconds = dict[str, float]
 Ranks = bytes
 """The rank of every value in order, for programs that `trimming` may change; otherwise empty."""
 
@@ -33,7 +33,7 @@ _reasons_given: set[str] = set()
 
 
 def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
+    if backend not in tuple(BACKENDS):
         raise ConfigError(f"There is no backend {backend!r}. Choose one of {', '.join(BACKENDS)}.")
 
 
@@ -44,9 +44,8 @@ class BackendError(FxQuantError, RuntimeError):
 @dataclass(frozen=True)
 class _Stage:
     program: Program
-    portable: PortableSegment
-    native: Any
-    """A `NativeSegment`, or None. The native package is imported only when it is needed."""
+    segments: list[Segment]
+    """Each call goes to the first that takes it. The last takes all."""
     dropped: list[str]
 
 
@@ -64,11 +63,11 @@ class Executable:
         self.checked = InputCheck(program, constants)
         images = dataflow.image_values(program)
         self._is_image = [name in images for name in program.outputs]
-        self._follows_layout = any(self._is_image) or any(isinstance(s, Upsample) for s in program.steps)
+        self._follows_layout = any(self._is_image) or any(step.depends_on_layout for step in program.steps)
         self._may_trim = backend != "portable" and trimming.may_trim(program)
         self._ranks: dict[tuple[torch.Size, ...], Ranks] = {}
         self._stages: dict[Ranks | None, list[_Stage]] = {}
-        """Under None, the portable backend alone."""
+        """Under None, those for any device."""
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_stages": {}, "_ranks": {}}
@@ -87,10 +86,7 @@ class Executable:
         on_cpu = all(tensor.is_cpu for tensor in self.constants.values())
         used = next((key for key in list(self._stages) if key is not None), b"")
         for stage in self._stages_for(used if on_cpu else None):
-            if stage.native is None:
-                names.update({step.name: f"portable {type(step).__name__}" for step in stage.program.steps})
-            else:
-                names.update(stage.native.kernels())
+            names.update(stage.segments[0].kernels())
         return names
 
     def output_formats(self, inputs: Tensors, output_shapes: Sequence[Any]) -> list[torch.memory_format]:
@@ -107,10 +103,8 @@ class Executable:
         key = self._ranks_for(inputs) if all(x.is_cpu for x in inputs) else None
         for stage in self._stages_for(key):
             arguments = [values[name] for name in stage.program.inputs]
-            results = stage.native and self._run_native(stage, arguments, channels_last, seconds)
-            if results is None:
-                results = self._run_portable(stage, arguments, channels_last, seconds)
-            else:
+            segment, results = self._run_stage(stage, arguments, channels_last, seconds)
+            if not segment.gives_views:
                 fresh.update(stage.program.outputs)
             values.update(zip(stage.program.outputs, results, strict=True))
             for name in stage.dropped:
@@ -123,34 +117,19 @@ class Executable:
             outputs.append(y if keep else y.detach().clone(memory_format=layout))
         return outputs
 
-    def _run_portable(
-        self, stage: _Stage, arguments: list[torch.Tensor], channels_last: bool, seconds: Seconds | None
-    ) -> list[torch.Tensor]:
-        return stage.portable(arguments, channels_last, seconds)
-
-    def _run_native(
-        self, stage: _Stage, arguments: list[torch.Tensor], channels_last: bool, seconds: Seconds | None
-    ) -> list[torch.Tensor] | None:
-        """None if this call needs the portable backend."""
-        program = stage.program
-
-        def run(inputs: list[torch.Tensor], before_range: Any = None) -> list[torch.Tensor] | None:
-            for position, name in enumerate(program.inputs):
-                if name in program.formats and inputs[position].is_floating_point():
-                    if inputs[position].isnan().any():
-                        return None
-                    inputs[position] = inputs[position].to(torch.uint8)
-            return stage.native(inputs, channels_last, seconds, before_range)
-
-        try:
-            results = run(arguments)
-            if results is None:
-                return run_around_nan(program, stage.portable.constants, arguments, channels_last, run)
-            return results
-        except OSError as error:
-            portable = self._without_native(str(error), stage.portable.constants)
-            self._stages.update(dict.fromkeys(list(self._stages), portable))
-            return None
+    def _run_stage(
+        self, stage: _Stage, arguments: Tensors, channels_last: bool, seconds: Seconds | None
+    ) -> tuple[Segment, list[torch.Tensor]]:
+        for segment in stage.segments:
+            try:
+                if (results := segment(arguments, channels_last, seconds)) is not None:
+                    return segment, results
+            except OSError as error:
+                if segment is stage.segments[-1]:
+                    raise
+                self._report_unavailable(str(error))
+                self._stages.update(dict.fromkeys(list(self._stages), self._stages_for(None)))
+        raise AssertionError("the last backend declined a call")
 
     def _ranks_for(self, inputs: Tensors) -> Ranks:
         """This also finds the misfits that a trimmed program would overlook."""
@@ -172,39 +151,37 @@ class Executable:
             with no_forks():
                 constants = private_aliases(self.constants)
                 codec.validate(self.program, constants)
-                built = (
-                    self._portable_stages(constants)
-                    if key is None or self.backend == "portable"
-                    else self._native_stages(key, constants)
-                )
+                built = self._compile(key, constants)
             found = self._stages.setdefault(key, built)
         return found
 
-    def _portable_stages(self, constants: Constants) -> list[_Stage]:
-        return [_Stage(self.program, PortableSegment(self.program, constants), None, [])]
-
-    def _native_stages(self, ranks: Ranks, constants: Constants) -> list[_Stage]:
-        from fxquant.backends import cpu
-
-        if (reason := cpu.unavailable_reason()) is not None:
-            return self._without_native(reason, constants)
+    def _compile(self, ranks: Ranks | None, constants: Constants) -> list[_Stage]:
+        backends: list[Backend] = []
+        for name in _ANY_DEVICE if ranks is None else BACKENDS[self.backend]:
+            backend: Any = importlib.import_module(f"fxquant.backends.{name}")
+            if (reason := backend.unavailable_reason()) is None:
+                backends.append(backend)
+            else:
+                self._report_unavailable(reason)
         program = self.program
         if ranks:
-            names = (*program.inputs, *(step.output for step in program.steps))
+            names = (*program.inputs, *(name for step in program.steps for name in step.output_names))
             program = trimming.trimmed(program, dict(zip(names, ranks, strict=True)))
-        parts = stages.split(program, lambda step: cpu.supports(step, program, constants))
-        segments = [cpu.NativeSegment(part, constants) if is_native else None for part, is_native in parts]
+
+        def able(step: Step) -> tuple[Backend, ...]:
+            return tuple(backend for backend in backends if backend.supports(step, program, constants))
+
+        parts = stages.split(program, able)
         dropped = stages.last_uses([part.inputs for part, _ in parts], program.outputs)
         return [
-            _Stage(part, PortableSegment(part, constants), segment, names)
-            for (part, _), segment, names in zip(parts, segments, dropped, strict=True)
+            _Stage(part, [backend.compile_segment(part, constants) for backend in chosen], names)
+            for (part, chosen), names in zip(parts, dropped, strict=True)
         ]
 
-    def _without_native(self, reason: str, constants: Constants) -> list[_Stage]:
+    def _report_unavailable(self, reason: str) -> None:
         problem = f"Native kernels cannot run here ({reason})."
         if self.backend == "native":
             raise BackendError(f'{problem} Use backend="portable" or "auto".')
         if reason not in _reasons_given:
             _reasons_given.add(reason)
             warnings.warn(f"{problem} The slower portable backend takes over.", FxQuantWarning, stacklevel=2)
-        return self._portable_stages(constants)

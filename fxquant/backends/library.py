@@ -10,7 +10,7 @@ import torch
 from fxquant.backends.executor import Executable
 from fxquant.core.torch_private.dispatch import is_intercepted, write_count
 from fxquant.program import codec, shapes
-from fxquant.program.program import Constants
+from fxquant.program.formats import Constants
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEPT_WITHOUT_CONSTANTS = 256

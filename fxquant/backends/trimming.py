@@ -6,13 +6,11 @@ They treat every row alone, and the result is the same.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fxquant import steps
 from fxquant.program import dataflow
 from fxquant.program.program import Program, Step
-
-_ROW_BY_ROW = (steps.Linear, steps.LayerNorm, steps.Convert, steps.Activate, steps.Binary)
+from fxquant.steps import Select, Slice
 
 
 class Row(NamedTuple):
@@ -23,7 +21,7 @@ class Row(NamedTuple):
 
 
 def may_trim(program: Program) -> bool:
-    return any(isinstance(step, steps.Select) and step.index in (0, -1) for step in program.steps)
+    return any(isinstance(step, Select) and step.index in (0, -1) for step in program.steps)
 
 
 def trimmed(program: Program, ranks: Mapping[str, int]) -> Program:
@@ -36,22 +34,13 @@ def trimmed(program: Program, ranks: Mapping[str, int]) -> Program:
         for position, whole in enumerate(step.inputs):
             if row is not None and whole not in rows and ranks[whole] >= -row.axis:
                 name = inputs[position] = f"{step.output}:row{position}"
-                result.append(
-                    steps.Slice(
-                        name=step.name,
-                        inputs=(whole,),
-                        output=name,
-                        axis=row.axis,
-                        start=row.place,
-                        stop=row.place + 1 or None,
-                    )
-                )
+                span: Any = {"axis": row.axis, "start": row.place, "stop": row.place + 1 or None}
+                result.append(Slice(name=step.name, inputs=(whole,), output=name, **span))
                 if whole in formats:
                     formats[name] = formats[whole]
         result.append(replace(step, inputs=tuple(inputs)))
-    names_are_free = len({step.output for step in result} | set(program.inputs)) == len(result) + len(
-        program.inputs
-    )
+    names = [*program.inputs, *(name for step in result for name in step.output_names)]
+    names_are_free = len(set(names)) == len(names)
     return replace(program, steps=tuple(result), formats=formats) if names_are_free else program
 
 
@@ -64,7 +53,7 @@ def _needed_rows(program: Program, ranks: Mapping[str, int]) -> dict[str, Row]:
         row = wanted.pop() if len(wanted) == 1 else None
         if row is not None and _works_on(row, step, program, ranks):
             rows[step.output] = row
-        elif isinstance(step, steps.Select) and step.index in (0, -1):
+        elif isinstance(step, Select) and step.index in (0, -1):
             row = Row(step.axis % ranks[step.inputs[0]] - ranks[step.inputs[0]], step.index)
         else:
             row = None
@@ -78,6 +67,6 @@ def _works_on(row: Row, step: Step, program: Program, ranks: Mapping[str, int]) 
     quants = (program.formats.get(name) for name in (*step.inputs, step.output))
     if row.axis == -1 or any(quant and quant.gain and quant.axis == row.axis for quant in quants):
         return False
-    if isinstance(step, steps.Slice):
-        return (step.axis - row.axis) % ranks[step.output] != 0
-    return isinstance(step, _ROW_BY_ROW)
+    # A step over several axes may go by the lengths of the others too, as nearest resizing does.
+    is_simple = len(step.mixing.axes or ()) <= 1 and len(step.output_names) == 1
+    return is_simple and step.mixing.leaves_alone(row.axis, ranks[step.output])

@@ -14,6 +14,7 @@ from fxquant.capture.copies import unwrapped
 from fxquant.capture.dropped_inputs import warn_of_dropped_input
 from fxquant.capture.structure import parts_of
 from fxquant.core.errors import ConfigError
+from fxquant.graph.meta import Meta
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 ToInputs = Callable[[Any], Any]
@@ -45,6 +46,9 @@ class CallForm:
         elif item and isinstance(item[0], Mapping) and self.first_kind != "mapping":
             return self.arguments(model, item[0])
         return tuple(item[: self.positional]), dict(zip(self.keywords, item[self.positional :], strict=False))
+
+
+CALL_FORM = Meta[CallForm]("call_form")
 
 
 def as_arguments(inputs: Any) -> Arguments:
@@ -81,7 +85,7 @@ def calls_from(
     model: nn.Module, batches: Iterable[Any], to_inputs: ToInputs | None = None
 ) -> Iterator[Arguments]:
     """Each batch as arguments for `model`, which may be a float model or one that fxquant made."""
-    form: CallForm | None = getattr(model, "meta", {}).get("call_form") if hasattr(model, "graph") else None
+    form = CALL_FORM.get(model)
     has_warned = False
     for item in iterate(batches):
         if to_inputs is not None:

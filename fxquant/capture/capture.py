@@ -34,6 +34,7 @@ from fxquant.core.torch_private.modules import awaits_first_call
 from fxquant.graph.edits import PathChooser, is_constant, module_of
 from fxquant.graph.example import run_example
 from fxquant.graph.facts import facts, name_of, record
+from fxquant.graph.meta import CAPTURED_PATHS, FRONTEND, STAGE
 from fxquant.graph.model import Model
 from fxquant.graph.registry import is_spelling, recognise
 
@@ -76,7 +77,7 @@ def capture(
 
     With example inputs, the graph is checked, its tensors are recorded and its effects are marked.
     `training` is the mode to capture in; None keeps each module's. `is_opaque` picks modules to keep whole.
-    With `copy=False`, `model` must come from `twin.copy_model`, and the graph holds its very modules.
+    With `copy=False`, `model` must come from `copies.copy_model`, and the graph holds its very modules.
     With `inlined` too, it keeps `no_grad` blocks, backward hooks, and all custom Functions but those.
     """
     if not isinstance(frontend, str) or frontend not in FRONTENDS:
@@ -245,7 +246,7 @@ class _Search:
         if self.oracle is not None:
             self.oracle.check_state(flat.graph)
         model = _assemble(flat, source, boundary)
-        model.meta["frontend"] = frontend
+        FRONTEND.set(model, frontend)
         for node in opaque:
             record(node, effect=True)
         if self.oracle is None:
@@ -312,5 +313,5 @@ def _assemble(flat: FlatGraph, source: nn.Module, boundary: Boundary) -> Model:
     boundary.attach_inputs(flat.graph)
     attach_outputs(flat.graph, flat.output, attributes)
     return Model.build(
-        flat.graph, attributes, {"stage": "float", "captured_paths": tuple(attributes)}, source.training
+        flat.graph, attributes, {STAGE.key: "float", CAPTURED_PATHS.key: tuple(attributes)}, source.training
     )

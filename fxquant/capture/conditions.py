@@ -1,49 +1,19 @@
 """What a graph assumes of its inputs, as plain data, and the checks that graphs call."""
 
 import functools
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fxquant.core.errors import InputError
+from fxquant.program.sizes import Term, describe, value_of
 
-Term = Any
-"""A number, ("size", input number, axis), or a name from `OPERATIONS` followed by terms."""
 Condition = tuple[Term, str]
 """A term that must be true, and the line of the model's code that relies on it, if that is known."""
 Expected = tuple[str, int, torch.dtype]
 """An input's name, rank and dtype."""
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "**": lambda base, power: base ** min(power, 64),
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": torch.sym_not,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "abs": abs,
-    "ceil": math.ceil,
-    "floor": math.floor,
-    "int": torch.sym_int,
-    "float": torch.sym_float,
-    "round": round,
-    "sqrt": torch.sym_sqrt,
-    "choose": lambda condition, first, second: first if condition else second,
-}
 _REMEDY = "Prepare the model with example inputs like this call's."
 
 
@@ -87,7 +57,7 @@ def require(holds: Any, where: str) -> None:
 def first_failure(conditions: Sequence[Condition], shapes: Sequence[Sequence[int]]) -> Condition | None:
     for condition in conditions:
         try:
-            if not evaluate(condition[0], shapes):
+            if not value_of(condition[0], shapes):
                 return condition
         except (ArithmeticError, ValueError):
             return condition
@@ -95,26 +65,6 @@ def first_failure(conditions: Sequence[Condition], shapes: Sequence[Sequence[int
 
 
 _remembered_failure = functools.lru_cache(maxsize=256)(first_failure)
-
-
-def evaluate(term: Term, shapes: Sequence[Sequence[int]]) -> Any:
-    if not isinstance(term, tuple):
-        return term
-    if term[0] == "size":
-        return shapes[term[1]][term[2]]
-    return OPERATIONS[term[0]](*[evaluate(operand, shapes) for operand in term[1:]])
-
-
-def describe(term: Term, names: Sequence[str], *, nested: bool = False) -> str:
-    if not isinstance(term, tuple):
-        return str(term)
-    operation, *operands = term
-    if operation == "size":
-        return f"{names[operands[0]]}.shape[{operands[1]}]"
-    if operation.isalpha() and operation not in ("and", "or"):
-        return f"{operation}({', '.join(describe(operand, names) for operand in operands)})"
-    text = f" {operation} ".join(describe(operand, names, nested=True) for operand in operands)
-    return f"({text})" if nested else text
 
 
 def _inputs_in(term: Term) -> set[int]:

@@ -136,13 +136,13 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         memo.update({id(value): value for value in vars(module).values() if isinstance(value, _HANDLES)})
     try:
         with _DroppingHistory():
-            twin = copy.deepcopy(model, memo)
+            replica = copy.deepcopy(model, memo)
     except Exception as error:
         raise CaptureError(
             f"{type(model).__name__} cannot be copied, and fxquant never changes the original: {error}. "
             "Remove the attribute that copy.deepcopy fails on."
         ) from error
-    for module in twin.modules():
+    for module in replica.modules():
         if "forward" in vars(module):
             module.forward = private.uncompiled(module.forward)
         tables: list[Any] = [vars(module), *(v for v in vars(module).values() if isinstance(v, dict | list))]
@@ -150,7 +150,7 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
                 if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
                     table[key] = _rebound(value, memo)
-    return twin
+    return replica
 
 
 def _rebound(value: Any, memo: dict[int, Any], outer: tuple[Any, ...] = ()) -> Any:
@@ -171,10 +171,10 @@ def _rebound(value: Any, memo: dict[int, Any], outer: tuple[Any, ...] = ()) -> A
     defaults = tuple(_rebound(default, memo, (*outer, value)) for default in value.__defaults__ or ())
     if all(map(operator.is_, (*cells, *defaults), (*(value.__closure__ or ()), *(value.__defaults__ or ())))):
         return value
-    twin = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, tuple(cells))
-    twin.__kwdefaults__ = value.__kwdefaults__
-    vars(twin).update(vars(value))
-    return twin
+    replica = types.FunctionType(value.__code__, value.__globals__, value.__name__, defaults, tuple(cells))
+    replica.__kwdefaults__ = value.__kwdefaults__
+    vars(replica).update(vars(value))
+    return replica
 
 
 def settle_weights(model: nn.Module) -> None:

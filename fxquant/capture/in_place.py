@@ -21,7 +21,7 @@ from fxquant.graph.facts import facts, inherit, record, tensor_of
 from fxquant.nn.gradients import pause_gradients, resume_gradients
 
 AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_PURE_TWINS = (
+_WITH_PURE_FORM = (
     *("add", "sub", "mul", "div", "neg", "abs", "exp", "sqrt", "pow", "masked_fill"),
     *("relu", "leaky_relu", "hardtanh", "elu", "clamp", "clip", "clamp_min", "clamp_max", "sigmoid", "tanh"),
     *("silu", "hardswish", "hardsigmoid", "relu6", "gelu", "mish", "dropout"),
@@ -139,21 +139,21 @@ def _make_pure(node: Node, paths: PathChooser) -> bool:
     module = module_of(node)
     name = getattr(node.target, "__name__", str(node.target))
     if getattr(module, "inplace", False):
-        twin = shallow_module_copy(module)  # type: ignore[arg-type]
-        twin.inplace = False
+        pure = shallow_module_copy(module)  # type: ignore[arg-type]
+        pure.inplace = False
         node.target = paths.choose(f"{node.target}_pure")
-        set_attribute(node.graph.owning_module, node.target, twin)  # type: ignore[arg-type]
+        set_attribute(node.graph.owning_module, node.target, pure)  # type: ignore[arg-type]
     elif node.target is augmented:
         target, operation, operand = node.args
         node.target, node.args = getattr(operator, f"__{operation}__"), (target, operand)
     elif node.kwargs.get("inplace") is True:
         node.update_kwarg("inplace", False)
     elif (parts := overload_parts(node.target)) is not None:
-        twin = getattr(getattr(torch.ops.aten, parts[0][:-1], None), parts[1], None)
-        if parts[0][:-1] not in _PURE_TWINS or twin is None:
+        pure = getattr(getattr(torch.ops.aten, parts[0][:-1], None), parts[1], None)
+        if parts[0][:-1] not in _WITH_PURE_FORM or pure is None:
             return False
-        node.target = twin
-    elif module is None and name.endswith("_") and name[:-1] in _PURE_TWINS:
+        node.target = pure
+    elif module is None and name.endswith("_") and name[:-1] in _WITH_PURE_FORM:
         function = getattr(torch, name[:-1], None) or getattr(F, name[:-1])
         node.target = name[:-1] if node.op == "call_method" else function
     else:

@@ -26,7 +26,7 @@ from fxquant.debug.report import measured_page
 from fxquant.debug.summary import summary
 from fxquant.debug.tables import plain, printable, to_json
 from fxquant.io.mapping_file import load_qconfig_mapping
-from fxquant.io.onnx import export_onnx
+from fxquant.io.onnx.export import export_onnx
 from fxquant.io.saved import load, save
 
 

@@ -9,6 +9,10 @@ class ConfigError(FxQuantError, ValueError):
     """An argument or a configuration that cannot be honoured."""
 
 
+class StateError(ConfigError, RuntimeError):
+    """A state_dict or observer state that does not fit. torch raises a RuntimeError for those, so this is one too."""
+
+
 class CaptureError(FxQuantError, RuntimeError):
     """A model whose code cannot be turned into one faithful graph."""
 

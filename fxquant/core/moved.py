@@ -12,7 +12,7 @@ from types import ModuleType
 
 _HOMES: dict[str, tuple[str, ...]] = {
     "fxquant.kernels": (),
-    "fxquant.kernels.program": ("fxquant.program.program",),
+    "fxquant.kernels.program": ("fxquant.program.program", "fxquant.program.formats"),
     "fxquant.kernels.sizes": ("fxquant.program.sizes",),
     "fxquant.kernels.steps": ("fxquant.steps",),
     "fxquant.passes.custom_modules": ("fxquant.passes.normalise.custom_modules",),
@@ -21,7 +21,7 @@ _HOMES: dict[str, tuple[str, ...]] = {
     "fxquant.passes.plan": ("fxquant.passes.planning.plan",),
     "fxquant.passes.points": ("fxquant.passes.planning.points",),
 }
-_RENAMED: dict[str, str] = {}
+_RENAMED = {"fxquant.passes.decisions.Rounding": "RoundingChoice"}
 """From a released module and name to the present name."""
 
 

@@ -13,7 +13,7 @@ from fxquant.capture.batches import Arguments, ToInputs, calls_from
 from fxquant.capture.structure import cloned, leaves_of, parts_of
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.histograms import Histogram
-from fxquant.debug.layer_errors import Error, LayerError, Twins
+from fxquant.debug.layer_errors import Error, LayerError, SideBySide
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
 from fxquant.debug.tables import Column, Result
 from fxquant.graph.model import Model
@@ -97,7 +97,7 @@ def compare_in_full(
 ) -> tuple[Comparison, dict[str, list[Histogram]]]:
     """Also the histograms of each layer's rounded inputs."""
     pairs = _pairs(checked_module(float_model, "compare"), quantized)
-    output, twins, index = Error(), dict[str, Twins](), None
+    output, walks, index = Error(), dict[str, SideBySide](), None
     with evaluating(float_model), evaluating(quantized):
         for index, arguments in enumerate(calls):
             expected, exact_calls = _run(
@@ -109,15 +109,15 @@ def compare_in_full(
             _add_outputs(output, expected, actual)
             for path, (original, converted) in pairs.items():
                 for exact_call, actual_call in zip(exact_calls[path], actual_calls[path], strict=False):
-                    if path not in twins:
-                        twins[path] = Twins(original, converted, exact_call)
-                    twins[path].run(exact_call, actual_call)
+                    if path not in walks:
+                        walks[path] = SideBySide(original, converted, exact_call)
+                    walks[path].run(exact_call, actual_call)
     if index is None:
         raise ConfigError("batches is empty. Pass at least one batch; a generator can be read only once.")
     layers = {
-        inside(path, name): layer for path, pair in twins.items() for name, layer in pair.layers.items()
+        inside(path, name): layer for path, walk in walks.items() for name, layer in walk.layers.items()
     }
-    if not layers and any(pair.regions for pair in twins.values()):
+    if not layers and any(walk.regions for walk in walks.values()):
         raise ConfigError("The two models have no layer in common. Pass the float model that was quantized.")
     rows = sorted((_row(*item) for item in layers.items()), key=lambda row: row.own_sqnr)
     histograms = {name: list(layer.inputs.values()) for name, layer in layers.items()}

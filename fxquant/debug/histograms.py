@@ -9,7 +9,7 @@ import torch
 
 from fxquant.core.qparams import ActivationQParams
 from fxquant.observers.statistics import finite_values
-from fxquant.program.program import Quant
+from fxquant.program.formats import Quant
 
 BINS = 96
 MARGIN = 0.25

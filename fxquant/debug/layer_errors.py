@@ -1,4 +1,4 @@
-"""Runs a converted graph beside its float twin, and adds up the error at each layer."""
+"""Runs a converted graph beside its float model, and adds up the error at each layer."""
 
 import math
 import warnings
@@ -19,13 +19,14 @@ from fxquant.debug.outline import op_name, step_mode
 from fxquant.debug.replay import LoneStep, Walker
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of
+from fxquant.graph.meta import FRONTEND
 from fxquant.graph.model import Model
 from fxquant.nn.region import Region
 from fxquant.passes.lowering.lower import lower
 from fxquant.passes.normalise.fold_batch_norm import fold_batch_norms
 from fxquant.passes.prepare import normalise
-from fxquant.program import coefficients
-from fxquant.program.program import Program, Quant, Step
+from fxquant.program.formats import Quant, along
+from fxquant.program.program import Program, Step
 from fxquant.program.stages import last_uses
 
 Values = dict[str, torch.Tensor]
@@ -76,7 +77,7 @@ class LayerError:
 
 def _float_graph(float_model: nn.Module, converted: Model, example: Arguments) -> Model:
     """The float model, captured and folded as it was on its way to `converted`."""
-    frontend, calls = converted.meta.get("frontend", "auto"), converted.graph.find_nodes(op="call_module")
+    frontend, calls = FRONTEND.get(converted) or "auto", converted.graph.find_nodes(op="call_module")
     whole = {name_of(node) for node in calls if facts(node).effect and frontend == "symbolic"}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FxQuantWarning)  # the user has had them, from prepare_fx
@@ -91,7 +92,7 @@ def _float_graph(float_model: nn.Module, converted: Model, example: Arguments) -
     return graph
 
 
-class Twins:
+class SideBySide:
     """A converted graph, and the float model after the same float passes. Values are matched by name."""
 
     def __init__(self, float_model: nn.Module, converted: Model, example: Arguments) -> None:
@@ -143,25 +144,25 @@ class _ExactValues:
 
 
 class _Comparer(Walker):
-    def __init__(self, twins: Twins, arguments: Arguments, exact: _ExactValues) -> None:
-        super().__init__(twins.converted, arguments)
-        self._twins, self._exact = twins, exact
+    def __init__(self, pair: SideBySide, arguments: Arguments, exact: _ExactValues) -> None:
+        super().__init__(pair.converted, arguments)
+        self._pair, self._exact = pair, exact
 
     def run_node(self, n: Node) -> Any:
-        if n in self._twins.regions:
+        if n in self._pair.regions:
             sources: Any = n.args
             actual = [self.env[source] for source in sources]
-            return self._twins.regions[n].run(actual, [self._exact_input(s) for s in sources], self._exact)
+            return self._pair.regions[n].run(actual, [self._exact_input(s) for s in sources], self._exact)
         result = super().run_node(n)
         if facts(n).macs and (expected := self._exact_of(n, result)) is not None:
-            layer = self._twins.layer(name_of(n), op_name(n), "float")
+            layer = self._pair.layer(name_of(n), op_name(n), "float")
             layer.accumulated.add(expected, result)
             layer.own.add(expected, expected if facts(n).effect else self._on_exact_inputs(n))
         return result
 
     def _exact_of(self, node: Node, actual: Any) -> torch.Tensor | None:
         name = name_of(node)
-        is_known = isinstance(actual, torch.Tensor) and name in self._twins.order
+        is_known = isinstance(actual, torch.Tensor) and name in self._pair.order
         return self._exact.like(name, actual) if is_known else None
 
     def _exact_input(self, source: Node) -> Any:
@@ -178,8 +179,8 @@ class _Comparer(Walker):
 class _RegionProbe:
     """Runs each of a region's steps twice: on the values that reach it, and on the float model's."""
 
-    def __init__(self, region: Region, twins: Twins) -> None:
-        self._program, self._constants, self._twins = region.program, region.constants, twins
+    def __init__(self, region: Region, pair: SideBySide) -> None:
+        self._program, self._constants, self._pair = region.program, region.constants, pair
         program, self._notes = self._program, region.notes
         self._steps = [LoneStep(s, program.formats, self._constants, region.backend) for s in program.steps]
         self._own: dict[str, tuple[dict[str, Quant], LoneStep]] = {}
@@ -193,8 +194,8 @@ class _RegionProbe:
         """For a step's value, the name of the last of the float ops that the step stands for."""
         for step in program.steps:
             note = region.notes.get(step.name)
-            if note and (names := [name for name in (step.name, *note.fused) if name in twins.order]):
-                self.results[step.output] = max(names, key=twins.order.__getitem__)
+            if note and (names := [name for name in (step.name, *note.fused) if name in pair.order]):
+                self.results[step.output] = max(names, key=pair.order.__getitem__)
 
     def run(self, inputs: Sequence[Any], exact_inputs: Sequence[Any], exact: _ExactValues) -> tuple[Any, ...]:
         program = self._program
@@ -218,13 +219,13 @@ class _RegionProbe:
 
     def _measure(self, step: Step, ideal: Values, result: torch.Tensor) -> None:
         grids, lone = self._own[step.output]
-        layer = self._twins.layer(step.name, self._notes[step.name].op, step_mode(step, self._program))
+        layer = self._pair.layer(step.name, self._notes[step.name].op, step_mode(step, self._program))
         layer.accumulated.add(ideal[step.output], result)
         layer.own.add(ideal[step.output], lone(ideal))
         for value, quant in grids.items():
             x = ideal[value]
             if quant.gain is not None:
-                x = x * coefficients.along(self._constants[quant.gain], -quant.axis - 1)
+                x = x * along(self._constants[quant.gain], -quant.axis - 1)
             name = f"{step.name}:in{step.inputs.index(value) or ''}"
             layer.inputs.setdefault(value, Histogram.around(name, quant)).add(x)
 

@@ -81,28 +81,28 @@ class Meter:
 
     def _metered(self, path: str, model: GraphModule) -> Callable[..., Any]:
         """The forward of a copy of `model` that switches accounts before each node."""
-        twin, names = copy.copy(model), list[str]()
+        replica, names = copy.copy(model), list[str]()
 
         def charge_to(index: int) -> None:
             self.switch(names[index])
             self.calls[names[index]] += names[index] != path
 
-        for node in list(twin.graph.nodes):
+        for node in list(replica.graph.nodes):
             if node.op in ("placeholder", "get_attr") or picked_result(node) is not None:
                 continue
             names.append(path if node.op == "output" else self._open(path, node))
-            with twin.graph.inserting_before(node):
-                twin.graph.call_function(charge_to, (len(names) - 1,))
-        for node in twin.graph.find_nodes(op="call_module"):
+            with replica.graph.inserting_before(node):
+                replica.graph.call_function(charge_to, (len(names) - 1,))
+        for node in replica.graph.find_nodes(op="call_module"):
             if isinstance(region := module_of(node), Region):
-                with twin.graph.inserting_before(node):
-                    call = twin.graph.call_function(
+                with replica.graph.inserting_before(node):
+                    call = replica.graph.call_function(
                         self._region_call(inside(path, name_of(node)), region), node.args
                     )
                 node.replace_all_uses_with(call)
-                twin.graph.erase_node(node)
-        twin.recompile()
-        return twin.forward
+                replica.graph.erase_node(node)
+        replica.recompile()
+        return replica.forward
 
     def _open(self, path: str, node: Node) -> str:
         name = inside(path, name_of(node))

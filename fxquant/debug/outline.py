@@ -1,7 +1,6 @@
 """A model at any stage as one flat list of ops, with its regions opened. Every table and picture reads this."""
 
 import dataclasses
-import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -26,8 +25,10 @@ from fxquant.nn.region import Region, StepNote
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.builder import measures
+from fxquant.passes.planning.plan import PLAN
 from fxquant.program import shapes
-from fxquant.program.program import Program, Quant, Step
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program, Step
 from fxquant.program.sizes import Shape
 
 Kind = Literal["input", "constant", "size", "observer", "rounding", "op", "output"]
@@ -169,7 +170,7 @@ def _grid(module: nn.Module | None) -> ActivationQParams | None:
 
 
 def _node_mode(node: Node) -> str:
-    plan = owner(node).meta.get("plan")
+    plan = PLAN.get(owner(node))
     if plan is not None and (group := plan.groups.get(node.name)):
         return group.scheme.mode
     if isinstance(module_of(node), ReferenceEmbedding) or (plan is not None and node.name in plan.tables):
@@ -238,18 +239,11 @@ def _step_entries(call: Node, region: Region, ids: Mapping[Node, str]) -> Iterat
             kernel=kernels.get(step.name, ""),
             region=name_of(call),
             # A region that was converted earlier has noted its work on another example.
-            macs=layer_macs(step, known)
-            if note.macs and known and isinstance(step, steps.Layer)
-            else note.macs,
+            macs=step.macs(known) if note.macs and known and isinstance(step, steps.Layer) else note.macs,
             fused=note.fused,
             settings=_step_settings(step, quant),
             notes=note.notes,
         )
-
-
-def layer_macs(step: steps.Layer, known: Mapping[str, Shape]) -> int:
-    pixels = known[step.inputs[0] if isinstance(step, steps.ConvTranspose) else step.output]
-    return math.prod(pixels) * math.prod(step.weight.shape[1:])
 
 
 def _example_shapes(region: Region, inputs: list[TensorInfo | None]) -> Mapping[str, Shape]:

@@ -16,7 +16,7 @@ from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.metering import Meter, RegionRunner
-from fxquant.debug.outline import layer_macs, outline
+from fxquant.debug.outline import outline
 from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
 from fxquant.debug.tables import Column, Result
 from fxquant.graph.macs import MacCounter
@@ -176,7 +176,7 @@ class _Session:
         known = shapes.infer(region.program, region.constants, [x.shape for x in inputs])
         for step in region.program.steps:
             if isinstance(step, steps.Layer):
-                self.macs[inside(self._meter.regions[name][0], step.name)] += layer_macs(step, known)
+                self.macs[inside(self._meter.regions[name][0], step.name)] += step.macs(known)
         with self._counter.paused():  # the portable backend's convs are those above
             return region.executable(inputs)
 

@@ -14,7 +14,8 @@ from fxquant.backends.executor import Executable
 from fxquant.capture.batches import Arguments
 from fxquant.capture.structure import cloned
 from fxquant.program import dataflow
-from fxquant.program.program import Constants, Program, Quant, Step
+from fxquant.program.formats import Constants, Quant
+from fxquant.program.program import Program, Step
 
 
 class Walker(Interpreter):

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Node
 
-from fxquant.capture.conditions import OPERATIONS, Term, check_inputs, describe, evaluate, require
+from fxquant.capture.conditions import check_inputs, require
 from fxquant.core.torch_private.exporting import python_assert
 from fxquant.debug.parts import graphs_in, inside
 from fxquant.graph.facts import name_of, tensor_of
 from fxquant.ops.builder import measures
+from fxquant.program.sizes import OPERATIONS, Term, describe, value_of
 
 _NAMES: dict[Any, str] = {function: name for name, function in OPERATIONS.items()} | {
     operator.sub: "-",
@@ -166,4 +167,4 @@ def _always_holds(term: Term) -> bool:
         return False
     _, number, axis = next(iter(sizes), ("size", 0, 0))
     lengths = {max(part + step, 1) for part in (1, *parts) if type(part) is int for step in (-1, 0, 1)}
-    return all(evaluate(term, [[length] * (axis + 1)] * (number + 1)) for length in lengths)
+    return all(value_of(term, [[length] * (axis + 1)] * (number + 1)) for length in lengths)

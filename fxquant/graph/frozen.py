@@ -1,4 +1,4 @@
-"""A graph as data, with its facts, which can be copied and pickled."""
+"""A graph as data, with its facts. Copies, pickles and saved models all hold a graph in this form."""
 
 import functools
 import pickle
@@ -15,7 +15,7 @@ from fxquant.graph.targets import dotted_name, lookup
 
 
 @dataclass(frozen=True)
-class _Reference:
+class Reference:
     name: str
 
     @classmethod
@@ -51,7 +51,7 @@ def _if_picklable(target: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _NodeRecord:
+class NodeRecord:
     name: str
     op: str
     target: Any
@@ -60,11 +60,20 @@ class _NodeRecord:
     facts: Facts
 
     @classmethod
-    def of(cls, node: Node) -> "_NodeRecord":
-        args, kwargs = map_arg((node.args, node.kwargs), _Reference.to)
+    def of(cls, node: Node) -> "NodeRecord":
+        args, kwargs = map_arg((node.args, node.kwargs), Reference.to)
         return cls(node.name, node.op, node.target, args, dict(kwargs), facts(node))
 
-    def for_pickle(self) -> "_NodeRecord":
+    def add_to(self, graph: Graph, nodes: dict[str, Node]) -> Node:
+        """`nodes` has the earlier ones by name, and gets this one."""
+        args, kwargs = map_aggregate(
+            (self.args, self.kwargs), lambda a: nodes[a.name] if isinstance(a, Reference) else a
+        )
+        node = nodes[self.name] = graph.create_node(self.op, self.target, args, kwargs, self.name)
+        set_facts(node, self.facts)
+        return node
+
+    def for_pickle(self) -> "NodeRecord":
         origin = self.facts.origin
         if origin is not None:
             spellings = tuple(map(_if_picklable, origin.spellings))
@@ -76,21 +85,17 @@ class _NodeRecord:
 
 @dataclass(frozen=True)
 class FrozenGraph:
-    records: list[_NodeRecord]
+    records: list[NodeRecord]
 
     @classmethod
     def of(cls, graph: Graph) -> "FrozenGraph":
-        return cls([_NodeRecord.of(node) for node in graph.nodes])
+        return cls([NodeRecord.of(node) for node in graph.nodes])
 
     def thawed(self) -> Graph:
         graph = Graph()
         nodes: dict[str, Node] = {}
         for saved in self.records:
-            args, kwargs = map_aggregate(
-                (saved.args, saved.kwargs), lambda a: nodes[a.name] if isinstance(a, _Reference) else a
-            )
-            nodes[saved.name] = graph.create_node(saved.op, saved.target, args, kwargs, saved.name)
-            set_facts(nodes[saved.name], saved.facts)
+            saved.add_to(graph, nodes)
         return graph
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,3 +103,6 @@ class FrozenGraph:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenGraph":
         return self
+
+
+_NodeRecord, _Reference = NodeRecord, Reference  # as pickles of version 0.1 name them

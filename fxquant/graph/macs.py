@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from fxquant.core.einsum import labels_of
+from fxquant.graph.meta import STAGE
 
 _BY_OUTPUT = ("linear", "conv1d", "conv2d", "conv3d")
 _BY_INPUT = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -57,7 +57,7 @@ class MacCounter(TorchFunctionMode):
 
         with contextlib.ExitStack() as stack:
             for part in () if module is None else module.modules():
-                if isinstance(part, GraphModule) and "stage" in part.meta:
+                if STAGE.get(part):
                     stack.enter_context(part.register_forward_pre_hook(enter))
                     stack.enter_context(part.register_forward_hook(leave))
             with self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.fx import Node
 
@@ -11,8 +12,8 @@ from fxquant.graph.registry import Call, Op, call_of
 
 @dataclass
 class Match:
-    root: Call
-    links: dict[str, Call] = field(default_factory=dict)
+    root: Call[Any]
+    links: dict[str, Call[Any]] = field(default_factory=dict)
     rejection: str | None = None
 
     @property
@@ -25,11 +26,11 @@ class Match:
 class Link:
     capture: str
     op: type[Op]
-    objection: Callable[[Match, Call], str | None]
+    objection: Callable[[Match, Call[Any]], str | None]
     """Why a call of `op` cannot join the chain so far, or None if it can."""
 
 
-def match_chain(root: Call, links: Sequence[Link]) -> Match:
+def match_chain(root: Call[Any, Any], links: Sequence[Link]) -> Match:
     """Follow `root`'s result through as many of `links` as fit, in their order."""
     match = Match(root)
     for link in links:

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Protocol
 
 from torch import nn
 from torch.fx import Graph, GraphModule
@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
 from fxquant.graph.frozen import FrozenGraph
+from fxquant.graph.meta import PRESERVED, STAGE, TRAINS, Meta, Stage
 from fxquant.graph.modes import OwnModes, by_mode, mode_graphs, running_graph
 from fxquant.graph.ownership import own_weakly
 from fxquant.graph.sharing import drop_repeats
@@ -18,14 +19,34 @@ from fxquant.graph.state import check_keys, check_parts
 from fxquant.graph.training_state import drop_training_aliases
 
 
+class Methods(Protocol):
+    """The float model's methods that the user asked to keep."""
+
+    def bind(self, model: "Model") -> None: ...
+
+    def push(self, model: "Model") -> None: ...
+
+    def call(self, model: "Model", name: str, args: Any, kwargs: Any) -> Any: ...
+
+
+class Coverage(Protocol):
+    """Fits a model to state that was written when other ops had kernels."""
+
+    def write(self, model: "Model", state: MutableMapping[str, Any], prefix: str) -> None:
+        """Make `state` say which calls it covers."""
+
+    def fit(self, model: "Model", state: MutableMapping[str, Any], prefix: str, strict: bool) -> None:
+        """Change the model so that `state` loads. `strict` is for a state that holds this model alone."""
+
+
+METHODS = Meta[Methods]("methods")
+COVERAGE = Meta[Coverage]("coverage")
+
+
 class Model(OwnModes, GraphModule):
     """A GraphModule that is copied and pickled node by node.
 
     torch's own way is to trace the generated code again, which loses `node.meta` and traces into our modules.
-    `meta["stage"]` is "float", "prepared", "reference" or "lowered".
-    `meta["preserved"]` names attributes that the user asked to keep though the graph does not use them.
-    `meta["methods"]` holds the `Methods` among those.
-    `meta["mode_graphs"]` has the `ModeGraph`s that a model for training chooses among in each call.
     """
 
     __jit_unused_properties__ = (*GraphModule.__jit_unused_properties__, "stage")  # type: ignore[assignment]
@@ -45,9 +66,9 @@ class Model(OwnModes, GraphModule):
     def recompile(self) -> Any:
         code = super().recompile()
         own_weakly(self)
-        if methods := getattr(self, "meta", {}).get("methods"):
+        if methods := METHODS.get(self):
             methods.bind(self)
-        if graphs := mode_graphs(getattr(self, "meta", {})):
+        if graphs := mode_graphs(self):
             own = type(self).forward
             forwards = [
                 own if each.graph is None else type(_restore(each.graph, {})).forward for each in graphs
@@ -59,7 +80,7 @@ class Model(OwnModes, GraphModule):
         try:
             return super().__call__(*args, **kwargs)
         except Exception as error:
-            graphs = mode_graphs(self.meta)
+            graphs = mode_graphs(self)
             frozen = running_graph(self, graphs).graph if graphs else None
             graph = self.graph if frozen is None else frozen.thawed()
             if named := explained(error, self, graph):
@@ -67,8 +88,8 @@ class Model(OwnModes, GraphModule):
             raise
 
     @property
-    def stage(self) -> str:
-        return self.meta["stage"]
+    def stage(self) -> Stage:
+        return STAGE.of(self)
 
     def compacted(self) -> "Model":
         """After edits: the same graph and attributes, without the attributes that are no longer used."""
@@ -76,45 +97,52 @@ class Model(OwnModes, GraphModule):
             self.graph, {path: attribute(self, path) for path in named_paths(self.graph)}, self.stage
         )
 
-    def derive(self, graph: Graph, stage: str, new: Mapping[str, Any]) -> "Model":
+    def derive(self, graph: Graph, stage: Stage, new: Mapping[str, Any]) -> "Model":
         """A model in eval mode around `graph`, with the `new` attributes and copies of the others it uses."""
         used = named_paths(graph)
         kept = copy.deepcopy({path: attribute(self, path) for path in used if path not in new})
         model = self._around(graph, kept | {path: new[path] for path in used if path in new}, stage).eval()
-        if "methods" in self.meta:
-            model.meta["methods"] = copy.deepcopy(self.meta["methods"])
-            model.meta["methods"].bind(model)
+        if methods := copy.deepcopy(METHODS.get(self)):
+            METHODS.set(model, methods)
+            methods.bind(model)
         return model
 
-    def _around(self, graph: Graph, attributes: Mapping[str, Any], stage: str) -> "Model":
-        model = Model.build(graph, attributes, {**self.meta, "stage": stage}, self.training)
-        for name in self.meta.get("preserved", ()):
+    def _around(self, graph: Graph, attributes: Mapping[str, Any], stage: Stage) -> "Model":
+        model = Model.build(graph, attributes, {**self.meta, STAGE.key: stage}, self.training)
+        for name in PRESERVED.get(self) or ():
             if not hasattr(model, name):
                 setattr(model, name, getattr(self, name))
         return model
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
-        if self.meta.get("stage") == "lowered":
+        prefix = args[1] if len(args) > 1 else kwargs.get("prefix", "")
+        if coverage := COVERAGE.get(self):
+            coverage.write(self, state, prefix)
+        if STAGE.get(self) == "lowered":
             tensors = (
                 *self.named_parameters(remove_duplicate=False),
                 *self.named_buffers(remove_duplicate=False),
             )
-            drop_repeats(state, args[1] if len(args) > 1 else kwargs.get("prefix", ""), tensors)
+            drop_repeats(state, prefix, tensors)
         return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        if strict and self.meta.get("stage") == "lowered":
+        if strict and STAGE.get(self) == "lowered":
+            if coverage := COVERAGE.get(self):
+                coverage.fit(self, dict(state_dict), "", strict=True)
             check_keys(self, state_dict)
         return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         # torch calls this before it loads any part, and also when the model lies inside another.
-        if self.meta.get("trains"):
+        if TRAINS.get(self):
             drop_training_aliases(self, state_dict, prefix)
-        check_parts(self, state_dict, prefix, whole=self.meta.get("stage") == "lowered")
+        if coverage := COVERAGE.get(self):
+            coverage.fit(self, state_dict, prefix, strict=False)
+        check_parts(self, state_dict, prefix, whole=STAGE.get(self) == "lowered")
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _state(self) -> dict[str, Any]:

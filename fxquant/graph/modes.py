@@ -10,6 +10,7 @@ from torch import nn
 
 from fxquant.core.errors import FxQuantWarning
 from fxquant.graph.frozen import FrozenGraph
+from fxquant.graph.meta import Meta
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,16 @@ class ModeGraph:
         return next(misfits, None)
 
 
-def mode_graphs(meta: Mapping[str, Any]) -> Sequence[ModeGraph]:
-    if frozen := meta.get("training_graph"):  # pickled by version 0.1
+MODE_GRAPHS = Meta[tuple[ModeGraph, ...]]("mode_graphs")
+"""Those that a model for training chooses among in each call."""
+TRAINING_GRAPH = Meta[FrozenGraph]("training_graph")
+"""What pickles of version 0.1 hold instead."""
+
+
+def mode_graphs(model: nn.Module) -> Sequence[ModeGraph]:
+    if frozen := TRAINING_GRAPH.get(model):
         return ModeGraph(None, False, {}), ModeGraph(frozen, True, {})
-    return meta.get("mode_graphs", ())
+    return MODE_GRAPHS.get(model) or ()
 
 
 def running_graph(model: nn.Module, graphs: Sequence[ModeGraph]) -> ModeGraph:

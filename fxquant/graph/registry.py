@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 from torch import nn
 from torch.fx import Graph, Node
+from typing_extensions import TypeVar
 
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts
@@ -53,14 +54,19 @@ class Op:
     spellings: Sequence[Spelling]
 
 
+AnyOp = TypeVar("AnyOp", bound=Op, default=Op, covariant=True)
+AnyModule = TypeVar("AnyModule", default=nn.Module | None, covariant=True)
+SomeOp = TypeVar("SomeOp", bound=Op)
+
+
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[AnyOp, AnyModule]):
     """A node, recognised."""
 
     node: Node
-    op: Any
+    op: AnyOp
     args: Mapping[str, Any]
-    module: Any
+    module: AnyModule
     """The called module, or None."""
 
     def __getitem__(self, name: str) -> Any:
@@ -101,12 +107,12 @@ def recognise(node: Node) -> Call | None:
     return None
 
 
-def call_of(value: Any, op: Any) -> Call | None:
-    """The call that gives the argument `value`, if it is one of `op`: a class, or a union of classes."""
-    call = recognise(value) if isinstance(value, Node) else None
+def call_of(value: Any, op: type[SomeOp] | tuple[type[SomeOp], ...]) -> Call[SomeOp] | None:
+    """The call that gives the argument `value`, if its op is an instance of `op`."""
+    call: Any = recognise(value) if isinstance(value, Node) else None
     return call if call is not None and isinstance(call.op, op) else None
 
 
-def calls_of(graph: Graph, op: type[Op]) -> list[Call]:
-    """Every call of `op` or of a subclass, in graph order."""
+def calls_of(graph: Graph, op: type[SomeOp]) -> list[Call[SomeOp]]:
+    """In graph order."""
     return [call for node in graph.nodes if (call := call_of(node, op))]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import FxQuantWarning, StateError
 from fxquant.graph.sharing import ALIASES, ConstantPool, restore_repeats
 
 FIXED = "fixed_numbers"
@@ -21,16 +21,12 @@ _PACKED = ("_packed_params", "_all_weight_values")
 """Parts of the keys under which torch.ao's converted linears, tables and recurrent layers keep their weights."""
 
 
-class StateError(ConfigError, RuntimeError):
-    """A state_dict that does not fit. torch raises a RuntimeError for those, so this is one too."""
-
-
 def check_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
     """What `strict=True` asks for."""
     state = dict(state)
     _refuse_torch_ao(state, "")
     _restore_repeats(state, "")
-    parts, tensors = _outline(model, "")
+    parts, tensors = _own_state(model, "")
     _refuse("it lacks", _missing(parts, tensors, state))
     extra = (key for key in state if key not in tensors and not str(key).startswith(tuple(parts)))
     _refuse("the model has no", extra)
@@ -54,7 +50,7 @@ def check_parts(model: nn.Module, state: dict[str, Any], prefix: str, whole: boo
         )
     if not whole:
         return
-    parts, tensors = _outline(model, prefix)
+    parts, tensors = _own_state(model, prefix)
     if any(str(key).startswith(tuple(parts)) for key in state):
         _refuse("it lacks", _missing(parts, tensors, state))
     shapes = {key: getattr(state[key], "shape", None) for key in tensors if key in state}
@@ -103,7 +99,7 @@ def _warn_of_float_weights(model: nn.Module, state: Mapping[str, Any], prefix: s
             warnings.warn(message, FxQuantWarning, stacklevel=2)
 
 
-def _outline(model: nn.Module, prefix: str) -> tuple[list[str], dict[str, torch.Tensor]]:
+def _own_state(model: nn.Module, prefix: str) -> tuple[list[str], dict[str, torch.Tensor]]:
     """The prefixes of the self-checking parts, and the tensors outside them."""
     parts, own = list(_parts(model, prefix)), model.state_dict(prefix=prefix)
     restore_repeats(own, prefix)

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from torch import nn
 
 from fxquant.capture.batches import Arguments
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, FxQuantWarning, StateError
 from fxquant.io import container
 from fxquant.io.data_digest import DataDigest
 from fxquant.io.files import PathLike, as_path, check_writable
 from fxquant.io.observer_state import KIND, VERSION, batches_in, get_observer_state_dict, load_state
-from fxquant.io.site_state import StateError
 
 NumberedCalls = Iterator[tuple[int, Arguments]]
 

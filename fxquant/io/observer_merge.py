@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fxquant.core.errors import ConfigError, FxQuantError
+from fxquant.core.errors import ConfigError, FxQuantError, StateError
 from fxquant.io import container, site_state
 from fxquant.io.files import PathLike
 from fxquant.io.observer_state import KIND, VERSION, get_observer_state_dict, load_observer_state_dict
-from fxquant.io.site_state import ATTRIBUTE, DESCRIPTION, Entries, StateError
+from fxquant.io.site_state import ATTRIBUTE, DESCRIPTION, Entries
 from fxquant.observers.distribution import Distribution
 from fxquant.observers.statistics import ChannelStatistics, Statistic
+from fxquant.passes.planning.coverage import KEY
 
 _STATISTICS: dict[str, type[Statistic]] = {
     "channels.": ChannelStatistics,
@@ -40,7 +41,7 @@ def merge_observer_states(states: Iterable[Mapping[str, torch.Tensor] | PathLike
         try:
             if absent := [index for index, shard in enumerate(shards) if name not in shard]:
                 raise StateError(f"it is missing from shard {absent[0]}")
-            merged[name] = _merge_site([shard[name] for shard in shards])
+            merged[name] = (_same if name == KEY else _merge_site)([shard[name] for shard in shards])
         except FxQuantError as error:
             problems.append(f"\n- {name!r}: {error}")
     if problems:
@@ -49,6 +50,12 @@ def merge_observer_states(states: Iterable[Mapping[str, torch.Tensor] | PathLike
             "Every shard must come from the same weights and config."
         )
     return site_state.join_sites(merged)
+
+
+def _same(shards: Sequence[Entries]) -> Entries:
+    if not all(_equal(shard, shards[0]) for shard in shards):
+        raise StateError("the shards were gathered with kernels for different ops")
+    return shards[0]
 
 
 def _merge_site(shards: Sequence[Entries]) -> Entries:

@@ -3,16 +3,18 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from fxquant.core.errors import ConfigError, FxQuantWarning
-from fxquant.graph.model import Model
+from fxquant.core.errors import ConfigError, FxQuantWarning, StateError
+from fxquant.graph.model import COVERAGE, Model
 from fxquant.io import container, site_state, warm_start
 from fxquant.io.files import PathLike
-from fxquant.io.site_state import StateError
 from fxquant.observers.site import ObserverSite
+from fxquant.passes.planning.coverage import KEY, PreparedCoverage, site_names
+from fxquant.passes.planning.plan import PLAN
 
 KIND, VERSION = "observer_state", 1
 
@@ -54,7 +56,15 @@ def sites_of(prepared: nn.Module) -> dict[str, ObserverSite]:
 
 def get_observer_state_dict(mod: nn.Module) -> dict[str, torch.Tensor]:
     """A copy of a prepared model's statistics, keyed by where each observer stands."""
-    return site_state.join_sites({name: site_state.entries_of(site) for name, site in sites_of(mod).items()})
+    sites, (model, coverage) = sites_of(mod), _coverage_of(mod)
+    in_use = site_names(PLAN.of(model)) if coverage else sites
+    entries = {name: site_state.entries_of(site) for name, site in sites.items() if name in in_use}
+    return site_state.join_sites(entries | ({KEY: {KEY: coverage.stored()}} if coverage else {}))
+
+
+def _coverage_of(prepared: nn.Module) -> tuple[Any, PreparedCoverage | None]:
+    found = ((model, COVERAGE.get(model)) for model in prepared.modules())
+    return next(((model, each) for model, each in found if isinstance(each, PreparedCoverage)), (None, None))
 
 
 def load_observer_state_dict(
@@ -96,8 +106,16 @@ def load_state(
     check_only: bool = False,
 ) -> LoadReport:
     """`load_observer_state_dict`, whose errors call the state `source`."""
-    sites = sites_of(prepared)
-    given = warm_start.as_training_state(sites, site_state.split_by_site(state))
+    sites, given, (model, coverage) = (
+        sites_of(prepared),
+        site_state.split_by_site(state),
+        _coverage_of(prepared),
+    )
+    covered = given.pop(KEY, {}).get(KEY)
+    if coverage:
+        coverage, plan = coverage.plan_for(model, covered, given.__contains__)
+        sites = {name: site for name, site in sites.items() if name in given or name in site_names(plan)}
+    given = warm_start.as_training_state(sites, given)
     report = LoadReport(unexpected=[name for name in given if name not in sites])
     for name, site in sites.items():
         if name not in given:
@@ -119,4 +137,6 @@ def load_state(
     if not check_only:
         for name in report.loaded:
             site_state.load_into(sites[name], given[name])
+        if coverage and report.loaded:
+            coverage.adopt(model, plan)
     return report

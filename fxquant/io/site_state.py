@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from fxquant.core.errors import FxQuantError
+from fxquant.core.errors import StateError
 from fxquant.core.json_text import parse_json
+from fxquant.core.typed_json import Unfit, at, expect, typed
 from fxquant.observers.kinds import stock_name
 from fxquant.observers.settings import as_setting, merge_rules, plain_attributes
 from fxquant.observers.site import ObserverSite
@@ -24,10 +25,6 @@ ATTRIBUTE = "attribute."
 
 _FIELDS = {"observer": str, "settings": dict, "channel_axis": int | None, "fingerprint": str, "merge": dict}
 _NUMBERS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
-
-
-class StateError(FxQuantError):
-    """Observer state that does not fit the model, or other state."""
 
 
 def describe(site: ObserverSite) -> dict[str, Any]:
@@ -46,11 +43,12 @@ def description_in(entries: Entries) -> dict[str, Any]:
     if encoded is None or encoded.dtype != torch.uint8:
         raise StateError("its description is missing")
     try:
-        found = parse_json(encoded.cpu().numpy().tobytes())
-    except ValueError:
-        found = None
-    if not isinstance(found, dict) or not all(isinstance(found.get(k, ...), t) for k, t in _FIELDS.items()):
-        raise StateError("its description is damaged")
+        with at("its description is damaged"):
+            found = expect(dict, parse_json(encoded.cpu().numpy().tobytes()))
+            for name, hint in _FIELDS.items():
+                typed(hint, found[name], name)
+    except Unfit as error:
+        raise StateError(str(error)) from None
     return found
 
 

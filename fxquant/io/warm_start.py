@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
+from fxquant.core.errors import StateError
 from fxquant.io import site_state
-from fxquant.io.site_state import Entries, StateError
+from fxquant.io.site_state import Entries
 from fxquant.observers.fake_quant import FakeQuantSite
 from fxquant.observers.site import ObserverSite
 

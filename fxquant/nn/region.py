@@ -12,20 +12,21 @@ from torch import nn
 
 from fxquant.backends import library
 from fxquant.backends.executor import Executable
-from fxquant.core.errors import ConfigError, FxQuantError
+from fxquant.core.errors import ConfigError, FxQuantError, StateError
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import BUFFER_TABLE, buffer_table
+from fxquant.core.typed_json import Unfit, require, typed
 from fxquant.graph.sharing import ConstantPool
-from fxquant.graph.state import StateError
 from fxquant.nn.borders import Borders
 from fxquant.nn.rounding import uncalibrated_error
 from fxquant.program import codec, ownership
-from fxquant.program.program import Constants, Program
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
 from fxquant.steps import Layer
 
 STATE_VERSION = 1
-_DESCRIPTION = "description"
+DESCRIPTION = "description"
 _PLAIN = (torch.Tensor, type(None))
 _Stamp = tuple[list[int], list[int], list[int]]
 
@@ -39,15 +40,11 @@ class StepNote:
     fused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def describe(self) -> dict[str, Any]:
-        return {"op": self.op, "macs": self.macs, "fused": list(self.fused), "notes": list(self.notes)}
 
-    @classmethod
-    def from_description(cls, data: Any) -> Self:
-        if not 0 <= int(data["macs"]) < 2**63:
-            raise ValueError("a count of multiply-adds is out of range")
-        texts = (tuple(map(str, data[key])) for key in ("fused", "notes"))
-        return cls(str(data["op"]), int(data["macs"]), *texts)
+def read_notes(description: Any) -> dict[str, StepNote]:
+    notes: dict[str, StepNote] = typed(Mapping[str, StepNote], description["notes"], "notes")
+    require(all(note.macs >= 0 for note in notes.values()), "a count of multiply-adds is out of range")
+    return notes
 
 
 class Region(nn.Module):
@@ -106,7 +103,7 @@ class Region(nn.Module):
         return {
             "version": STATE_VERSION,
             "program": json.loads(codec.encode(self.program)),
-            "notes": {name: note.describe() for name, note in self.notes.items()},
+            "notes": json.loads(json.dumps(self.notes, default=vars)),
             "missing_range": self.missing_range,
         }
 
@@ -123,12 +120,11 @@ class Region(nn.Module):
                     raise ConfigError(f"{name[:80]!r} cannot be the name of a constant")
             program = codec.decode(json.dumps(description["program"]))
             codec.validate(program, constants)
-            notes = {name: StepNote.from_description(note) for name, note in description["notes"].items()}
-            missing = description["missing_range"]
-            return cls(program, constants, notes, backend, None if missing is None else str(missing), pool)
+            missing = typed(str | None, description["missing_range"], "missing_range")
+            return cls(program, constants, read_notes(description), backend, missing, pool)
         except FxQuantError:
             raise
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, Unfit, ValueError) as error:
             raise ConfigError(f"its description is damaged ({error!r})") from error
 
     def check_state(self, state: dict[str, Any], prefix: str, pool: ConstantPool) -> "Region | None":
@@ -140,7 +136,7 @@ class Region(nn.Module):
         if not tensors:
             return None
         try:
-            saved = tensors.pop(_DESCRIPTION)
+            saved = tensors.pop(DESCRIPTION)
             if not isinstance(saved, Region):
                 saved = Region.from_description(read_json_tensor(saved), tensors, self.backend, pool)
             if saved._layers() != self._layers():
@@ -153,7 +149,7 @@ class Region(nn.Module):
                 f"The state for {prefix.rstrip('.')!r} cannot be loaded: {cause}. Nothing was changed. Load the "
                 "whole state_dict of the same model, converted with the same config."
             ) from error
-        state[prefix + _DESCRIPTION] = saved
+        state[prefix + DESCRIPTION] = saved
         return saved
 
     def layer_names(self) -> list[str]:
@@ -210,14 +206,14 @@ class Region(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _DESCRIPTION] = json_tensor(self.describe())
+        destination[prefix + DESCRIPTION] = json_tensor(self.describe())
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool, missing_keys: Any, *_: Any
     ) -> None:
         saved = self.check_state(state_dict, prefix, ConstantPool())
         if saved is None:
-            missing_keys.extend(prefix + name for name in (*self.constants, _DESCRIPTION))
+            missing_keys.extend(prefix + name for name in (*self.constants, DESCRIPTION))
             return
         device = next((tensor.device for tensor in self.buffers() if not tensor.is_meta), None)
         self._install(saved.program, {name: tensor.to(device) for name, tensor in saved.constants.items()})
@@ -230,5 +226,5 @@ def _stamp_of(constants: Constants) -> _Stamp:
     return list(map(id, tensors)), write_counts(tensors), addresses
 
 
-_RESERVED = frozenset((*dir(Region), *vars(nn.Module()), "backend", "notes", "missing_range", _DESCRIPTION))
+_RESERVED = frozenset((*dir(Region), *vars(nn.Module()), "backend", "notes", "missing_range", DESCRIPTION))
 _RESERVED |= {"program", "_built"}

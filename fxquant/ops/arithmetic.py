@@ -27,6 +27,7 @@ _QUOTIENTS = (operator.truediv, torch.div, torch.divide, torch.true_divide, "div
 class _Binary(KernelOp):
     name: Literal["add", "sub", "mul"]
     operands = Operands.ROUNDED
+    fuses_activation = True
 
     def normalise(self, call: Call) -> None:
         """`a * b.expand_as(a)` broadcasts by itself."""

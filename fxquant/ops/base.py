@@ -10,6 +10,7 @@ from fxquant.graph.edits import constant_value, is_constant
 from fxquant.graph.registry import Call, Op
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample
+from fxquant.program.mixing import Mixing
 from fxquant.program.program import Step
 
 
@@ -31,6 +32,8 @@ class KernelOp(Op):
     """torch does it for free, so it joins a region only between two steps that compute something."""
     starts_region = False
     """The op is worth a region of its own. Others join one only if they are connected to such an op."""
+    fuses_activation = False
+    """Its step has an `activation`, into which a following one goes."""
     weighs_operands = False
     """`error_gain` asks for the peaks of operands, so even those that are never rounded are observed."""
 
@@ -40,6 +43,13 @@ class KernelOp(Op):
     def step(self, call: Call, build: StepBuilder) -> Step:
         """The kernel step for this call. Raises `Unsupported` with the reason if there is none."""
         raise NotImplementedError
+
+    def mixing(self, call: Call) -> Mixing | None:
+        """That of the call's step, if it has one."""
+        try:
+            return self.step(call, StepBuilder(call.node)).mixing
+        except Unsupported:
+            return None
 
     def samples(self) -> Iterable[Sample]:
         """Calls that use each spelling. Only tests ask for them."""
@@ -56,6 +66,9 @@ class KernelOp(Op):
     def error_gain(self, call: Call, operand: Node, peak: Callable[[Node], float]) -> float:
         """By how much a rounding error in `operand` grows. `peak` gives an operand's largest magnitude."""
         return 1.0
+
+
+KernelCall = Call[KernelOp]
 
 
 def setting(call: Call, name: str) -> Any:

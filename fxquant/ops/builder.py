@@ -10,17 +10,9 @@ from torch.fx import Node
 
 from fxquant.graph.edits import safe_name
 from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
-from fxquant.program.sizes import Arithmetic, Dim, Size
+from fxquant.program.sizes import OPERATIONS, OPERATORS, Arithmetic, Dim, Size
 
-_ARITHMETIC: dict[Any, str] = {
-    operator.add: "add",
-    operator.sub: "sub",
-    operator.mul: "mul",
-    operator.floordiv: "floordiv",
-    operator.mod: "mod",
-    torch.sym_max: "max",
-    torch.sym_min: "min",
-}
+_ARITHMETIC: dict[Any, str] = {OPERATIONS[symbol]: name for name, symbol in OPERATORS.items()}
 
 
 class Unsupported(Exception):

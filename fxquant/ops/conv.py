@@ -1,7 +1,7 @@
 """Convs and transposed convs of one to three dimensions."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ class Conv(_Convolution):
         return _REFERENCES[len(module.kernel_size) - 1]
 
     def step(self, call: Call, build: StepBuilder) -> steps.Conv:
-        fields, conv = self.layer_fields(call, build), call.module
+        fields, conv = self.layer_fields(call, build), cast(Any, call.module)
         padding = tuple((amount, amount) for amount in conv.padding)
         return steps.Conv(
             **fields, stride=conv.stride, dilation=conv.dilation, padding=padding, groups=conv.groups
@@ -116,7 +116,7 @@ class ConvTranspose(_Convolution):
         return module.groups
 
     def step(self, call: Call, build: StepBuilder) -> steps.ConvTranspose:
-        fields, conv = self.layer_fields(call, build), call.module
+        fields, conv = self.layer_fields(call, build), cast(Any, call.module)
         size = call["output_size"]
         return steps.ConvTranspose(
             **fields,

@@ -1,7 +1,7 @@
 """Embedding tables. A lookup does no arithmetic, so they are quantized only to save space: in mode weight_only."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -79,7 +79,8 @@ class Embedding(KernelOp):
 
     def reference_module(self, call: Call, observer: Factory) -> nn.Module:
         try:
-            return ReferenceEmbedding(call.module.weight, weight_qparams(observer, call.module.weight))
+            weight = cast(nn.Embedding, call.module).weight
+            return ReferenceEmbedding(weight, weight_qparams(observer, weight))
         except ConfigError as error:
             raise ConfigError(f"{name_of(call.node)}: {error}") from error
 

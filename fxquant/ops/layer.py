@@ -1,6 +1,6 @@
 """What convs, transposed convs and linears have in common: a weight with one row per output channel."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -8,12 +8,19 @@ from torch.fx import Node
 
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
 from fxquant.graph.edits import is_constant, target_of
-from fxquant.graph.registry import Call
+from fxquant.graph.registry import Call, call_of
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.steps import Weight
 
 _DETACH = ("detach", torch.detach, torch.ops.aten.detach.default)
+
+
+class LayerModule(nn.Module):
+    """What passes rely on in a conv, transposed conv or linear. It is only a type."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
 
 
 class LayerOp(KernelOp):
@@ -26,27 +33,27 @@ class LayerOp(KernelOp):
         """A module for a functional call, and the node to call it on. Raises `Unsupported` if there is none."""
         raise NotImplementedError
 
-    def reference_class(self, module: Any) -> Any:
+    def reference_class(self, module: LayerModule) -> Any:
         raise NotImplementedError
 
-    def update_settings(self, module: Any) -> None:
+    def update_settings(self, module: LayerModule) -> None:
         """Make the module's attributes say what its call does. Model surgery changes some, and leaves the rest."""
         raise NotImplementedError
 
-    def channel_axis(self, module: Any) -> int:
+    def channel_axis(self, module: LayerModule) -> int:
         """The channel axis of the input and of the output, counted from the end."""
         return 1 - module.weight.dim()
 
-    def transposed_groups(self, module: Any) -> int | None:
+    def transposed_groups(self, module: LayerModule) -> int | None:
         return None
 
-    def groups(self, module: Any) -> int:
+    def groups(self, module: LayerModule) -> int:
         return getattr(module, "groups", 1)
 
-    def rows(self, module: Any) -> torch.Tensor:
+    def rows(self, module: LayerModule) -> torch.Tensor:
         return to_rows(module.weight.detach(), self.transposed_groups(module))
 
-    def weight_from_rows(self, module: Any, rows: torch.Tensor) -> torch.Tensor:
+    def weight_from_rows(self, module: LayerModule, rows: torch.Tensor) -> torch.Tensor:
         return from_rows(rows, module.weight.shape, self.transposed_groups(module))
 
     def layer_fields(self, call: Call, build: StepBuilder) -> dict[str, Any]:
@@ -54,13 +61,14 @@ class LayerOp(KernelOp):
         if call.module is None:
             self.to_module(call)
             raise Unsupported("its input is a constant")
-        if 0 in call.module.weight.shape:
+        module = cast(LayerModule, call.module)
+        if 0 in module.weight.shape:
             raise Unsupported("its weight is empty")
         return {
             **build.common(call["input"]),
             "mode": "float",
-            "weight": self._weight(call.module, build),
-            "bias": build.optional_constant("bias", call.module.bias),
+            "weight": self._weight(module, build),
+            "bias": build.optional_constant("bias", module.bias),
         }
 
     def _weight(self, module: Any, build: StepBuilder) -> Weight:
@@ -69,6 +77,16 @@ class LayerOp(KernelOp):
         return quantized_weight(
             module.int_weight(), module.weight_qparams, build, self.transposed_groups(module)
         )
+
+
+LayerCall = Call[LayerOp, LayerModule]
+
+
+def layer_call(node: Node) -> LayerCall:
+    """For a node that is known to call a layer's module."""
+    call = call_of(node, LayerOp)
+    assert call is not None and call.module is not None
+    return cast(LayerCall, call)
 
 
 def quantized_weight(

@@ -23,6 +23,7 @@ _SETTINGS = {"training": False, "momentum": 0.1, "eps": 1e-5}
 @register_op
 class BatchNorm(KernelOp):
     name = "batch_norm"
+    fuses_activation = True
     spellings = (
         Spelling(
             (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, F.batch_norm),

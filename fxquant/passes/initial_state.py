@@ -19,10 +19,11 @@ from fxquant.core.torch_private.modules import own_state
 from fxquant.graph.edits import attribute_or, target_of
 from fxquant.graph.example import trial_run
 from fxquant.graph.facts import facts
+from fxquant.graph.meta import TRAINS, Meta
 from fxquant.graph.model import Model
 from fxquant.passes.numerics.to_reference import without_observers
 
-_KEY = "initial_state"
+_INITIAL_STATE = Meta[dict[str, Any]]("initial_state")
 _UNSET = ...
 """The value of an attribute that only a call creates."""
 
@@ -41,7 +42,7 @@ def record_initial_state(
             module, original = target_of(node), originals.get(origin.path)
             if original is not None and type(module) is type(original):
                 whole.update(_pairs(str(node.target), module, original))
-    if (state or whole) and not prepared.meta.get("trains"):
+    if (state or whole) and not TRAINS.get(prepared):
         changed = _changed_by_a_call(prepared, tensors, whole, args, kwargs)
         state = {path: value for path, value in state.items() if path in changed}
         for path, (module, original) in whole.items():
@@ -51,16 +52,16 @@ def record_initial_state(
                 if f"{path}.{name}" in changed or (value is not None and fresh.get(name) is None):
                     state[f"{path}.{name}"] = copy.deepcopy(cloned(fresh.get(name, _UNSET)))
         _assign(prepared, state)
-    prepared.meta[_KEY] = state
+    _INITIAL_STATE.set(prepared, state)
 
 
 def has_state(prepared: Model) -> bool:
-    return bool(prepared.meta.get(_KEY))
+    return bool(_INITIAL_STATE.get(prepared))
 
 
 def restore_initial_state(reference: Model, is_trained: bool) -> None:
     """Training's state is kept, as it is in float: the weights may have come to rely on it."""
-    state = reference.meta.pop(_KEY, {})
+    state = _INITIAL_STATE.pop(reference) or {}
     if not is_trained:
         _assign(reference, state)
         return

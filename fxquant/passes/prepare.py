@@ -10,6 +10,7 @@ from fxquant.passes.normalise.custom_modules import swap_in_observed
 from fxquant.passes.normalise.fold_batch_norm import fold_batch_norms
 from fxquant.passes.normalise.fold_constants import fold_constants
 from fxquant.passes.normalise.same_padding import make_padding_explicit
+from fxquant.passes.planning.coverage import PreparedCoverage
 from fxquant.passes.planning.float_layers import warn_of_float_layers
 from fxquant.passes.planning.plan import Plan, make_plan
 from fxquant.passes.planning.rules import Rules
@@ -53,4 +54,5 @@ def plan_model(captured: Captured, rules: Rules) -> tuple[Model, Plan]:
     after_pass("fold_batch_norm", model)
     plan = make_plan(model, schemes)
     warn_of_float_layers(model, plan, schemes, rules)
+    PreparedCoverage.note(model, schemes)
     return model, plan

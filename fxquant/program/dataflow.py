@@ -6,19 +6,10 @@ from typing import Any
 
 import torch
 
-from fxquant import steps
 from fxquant.program.program import Program, Step
 from fxquant.program.sizes import Arithmetic, Dim, Shape
 
-INDICES = (torch.int64, torch.int32)
-MASKS = (torch.float32, torch.bool)
-NUMBERS = (torch.float32,)
-
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_KEEP_LAYOUT = (
-    *(steps.Convert, steps.Activate, steps.Binary, steps.Affine, steps.Cat, steps.Pad, steps.Slice),
-    *(steps.PRelu, steps.Upsample, steps.Interpolate, steps.GroupNorm, steps.Pool, steps.AdaptiveAvgPool),
-)
 
 
 def sizes_in(step: Step) -> Iterator[Dim | Arithmetic]:
@@ -38,19 +29,13 @@ def reads(step: Step) -> tuple[str, ...]:
     return (*step.inputs, *(size.value for size in sizes_in(step) if isinstance(size, Dim)))
 
 
-def accepted_dtypes(step: Step, position: int) -> tuple[torch.dtype, ...]:
-    if isinstance(step, steps.Embedding):
-        return INDICES
-    return MASKS if isinstance(step, steps.Attention) and position == 3 else NUMBERS
-
-
 def image_values(program: Program) -> set[str]:
     """The values that torch would hold channels-last, given such inputs or weights."""
     images = set(program.inputs)
     for step in program.steps:
-        follows = isinstance(step, _KEEP_LAYOUT) and step.inputs[0] in images
-        if follows or isinstance(step, steps.Conv | steps.ConvTranspose):
-            images.add(step.output)
+        layout = step.mixing.layout
+        if layout == "weight" or (layout == "input" and step.inputs[0] in images):
+            images.update(step.output_names)
     return images
 
 

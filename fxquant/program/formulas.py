@@ -8,9 +8,33 @@ Python float on the right; `Math` supplies the rest.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from fxquant.steps import Activation
+ActivationKind = Literal[
+    "clamp",
+    "leaky_relu",
+    "hardswish",
+    "hardsigmoid",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "sigmoid",
+    "tanh",
+    "mish",
+    "elu",
+]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An elementwise function. ReLU, ReLU6 and hardtanh are clamps; None is no limit."""
+
+    kind: ActivationKind
+    low: float | None = None
+    high: float | None = None
+    slope: float = 0.0
+    """Just below zero, for leaky ReLU and ELU."""
+
 
 Value = Any
 """A float32 tensor or vector. Coefficients may also be Python floats."""
@@ -38,10 +62,10 @@ class Math(Protocol):
 
 @dataclass(frozen=True)
 class Rounding:
-    """How a real value is stored: the byte is `round(to_steps(x)) + zero_point`."""
+    """How a real value is stored: the byte is `round(to_levels(x)) + zero_point`."""
 
     inverse: Value | None
-    """One over the step; None if the value is in steps already."""
+    """One over the scale; None if the value is in levels already."""
     low: Value
     high: Value
     zero_point: int
@@ -49,7 +73,7 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What turns a layer's sums into its output. `coefficients.epilogue` works it out."""
+    """What turns a layer's sums into its output. `Layer.epilogue` works it out."""
 
     multiplier: Value
     offset: Value
@@ -59,42 +83,42 @@ class Epilogue:
     rounding: Rounding | None
 
 
-def dequantize(stored: Value, zero_point: Value, step: Value) -> Value:
-    return (stored - zero_point) * step
+def dequantize(stored: Value, zero_point: Value, scale: Value) -> Value:
+    return (stored - zero_point) * scale
 
 
-def to_steps(m: Math, x: Value, rounding: Rounding) -> Value:
-    """`x` in steps of its format and within its limits, not yet rounded."""
-    steps = x if rounding.inverse is None else x * rounding.inverse
-    return clamp(m, steps, rounding.low, rounding.high)
+def to_levels(m: Math, x: Value, rounding: Rounding) -> Value:
+    """`x` in levels of its format and within its limits, not yet rounded."""
+    levels = x if rounding.inverse is None else x * rounding.inverse
+    return clamp(m, levels, rounding.low, rounding.high)
 
 
-def combine(sums: Value, epilogue: Epilogue, residual: Value = None, input_step: Value = None) -> Value:
-    """The linear part of a layer's epilogue. Only dynamic layers have an `input_step`.
+def combine(sums: Value, epilogue: Epilogue, residual: Value = None, input_scale: Value = None) -> Value:
+    """The linear part of a layer's epilogue. Only dynamic layers have an `input_scale`.
 
     A static or dynamic layer's `sums` are its exact integer sums of (input - zero point) *
     (weight - zero point), rounded to float32.
     """
-    if input_step is not None:
-        sums = sums * input_step
+    if input_scale is not None:
+        sums = sums * input_scale
     y = sums * epilogue.multiplier + epilogue.offset
     return y if residual is None else y + residual * epilogue.residual_multiplier
 
 
-def finish(
-    m: Math, sums: Value, epilogue: Epilogue, residual: Value = None, input_step: Value = None
+def apply_epilogue(
+    m: Math, sums: Value, epilogue: Epilogue, residual: Value = None, input_scale: Value = None
 ) -> Value:
-    """A layer's output: real values, or with `epilogue.rounding` unrounded steps."""
-    y = activate(m, combine(sums, epilogue, residual, input_step), epilogue.activation)
-    return y if epilogue.rounding is None else to_steps(m, y, epilogue.rounding)
+    """A layer's output: real values, or with `epilogue.rounding` unrounded levels."""
+    y = activate(m, combine(sums, epilogue, residual, input_scale), epilogue.activation)
+    return y if epilogue.rounding is None else to_levels(m, y, epilogue.rounding)
 
 
 def dynamic_grid(m: Math, least: Value, most: Value, qmax: int) -> tuple[Value, Value, Value]:
-    """The step, its inverse and the zero point that spread 0..`qmax` over a range and zero."""
+    """The scale, its inverse and the zero point that spread 0..`qmax` over a range and zero."""
     below = m.minimum(least, 0.0) * (-1.0 / qmax)
-    step = m.maximum(m.maximum(most, 0.0) * (1.0 / qmax) + below, 2.0**-126)
-    inverse = m.divide(m.constant(1.0, step), step)
-    return step, inverse, m.round(below * inverse * float(qmax))
+    scale = m.maximum(m.maximum(most, 0.0) * (1.0 / qmax) + below, 2.0**-126)
+    inverse = m.divide(m.constant(1.0, scale), scale)
+    return scale, inverse, m.round(below * inverse * float(qmax))
 
 
 def dynamic_quantize(m: Math, x: Value, inverse: Value, zero_point: Value, qmax: int) -> Value:

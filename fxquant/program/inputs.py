@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fxquant.core.errors import InputError
-from fxquant.program import dataflow
-from fxquant.program.program import Constants, Program
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
 
 
 class InputCheck:
@@ -44,7 +44,7 @@ def _input_readers(program: Program) -> list[tuple[str, tuple[torch.dtype, ...] 
     for step in program.steps:
         for position, name in enumerate(step.inputs):
             if name in readers:
-                accepted, before = dataflow.accepted_dtypes(step, position), readers[name][1]
+                accepted, before = step.accepted_dtypes(position), readers[name][1]
                 if before is None or not set(before) <= set(accepted):
                     readers[name] = (step.name, tuple(t for t in accepted if before is None or t in before))
     return list(readers.values())

@@ -15,7 +15,7 @@ import torch
 
 from fxquant.core.torch_private.dispatch import is_intercepted
 from fxquant.core.torch_private.storages import mapped_again
-from fxquant.program.program import Constants
+from fxquant.program.formats import Constants
 
 _arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 """By address."""

@@ -3,25 +3,28 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fxquant.program import dataflow
 from fxquant.program.program import Program, Step
 
+T = TypeVar("T")
 
-def split(program: Program, is_native: Callable[[Step], bool]) -> list[tuple[Program, bool]]:
-    """Each stage as a program, whose inputs and outputs may have formats, and whether it is native."""
-    runs = [(tuple(run), native) for native, run in itertools.groupby(program.steps, is_native)]
+
+def split(program: Program, backends_for: Callable[[Step], T]) -> list[tuple[Program, T]]:
+    """Each stage as a program, whose inputs and outputs may have formats, and the backends that can run it."""
+    runs = [(tuple(run), backends) for backends, run in itertools.groupby(program.steps, backends_for)]
     if len(runs) == 1:
         return [(program, runs[0][1])]
     stages, needed = [], set(program.outputs)
-    for steps, native in reversed(runs):
-        made = dict.fromkeys(step.output for step in steps)
+    for steps, backends in reversed(runs):
+        made = dict.fromkeys(name for step in steps for name in step.output_names)
         read = dict.fromkeys(name for step in steps for name in dataflow.reads(step))
         inputs = tuple(name for name in read if name not in made)
         outputs = tuple(name for name in made if name in needed)
         formats = {name: program.formats[name] for name in (*inputs, *made) if name in program.formats}
         stages.append(
-            (replace(program, inputs=inputs, outputs=outputs, steps=steps, formats=formats), native)
+            (replace(program, inputs=inputs, outputs=outputs, steps=steps, formats=formats), backends)
         )
         needed.update(inputs)
     return stages[::-1]

@@ -194,7 +194,7 @@ def test_the_forecast_of_a_dynamic_step(spike):
     site = ObserverSite("x", fxquant.MinMaxObserver(), -1)
     site(x)
     measured = ((x.amax(1) - x.amin(1)) / 255).square().mean().sqrt()
-    forecast = channels_of(site, x.shape, None).dynamic_step(torch.ones(1, 256))
+    forecast = channels_of(site, x.shape, None).dynamic_scale(torch.ones(1, 256))
     assert float(forecast) == pytest.approx(float(measured), rel=0.25)
 
 

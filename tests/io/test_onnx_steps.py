@@ -6,20 +6,18 @@ import math
 import os
 from dataclasses import fields, replace
 
-import onnx
+import onnx_ir as ir
 import pytest
 import torch
-from onnx import helper
 
 from fxquant import steps
 from fxquant.backends.executor import Executable
-from fxquant.io.onnx import protos
+from fxquant.io.onnx.assembly import IR_VERSION, guard_folding
 from fxquant.io.onnx.builder import GraphBuilder
-from fxquant.io.onnx.folding import guard_folding
-from fxquant.io.onnx.outline import OPSET
-from fxquant.io.onnx.writer import FORMS, StepWriter
-from fxquant.program import shapes
-from fxquant.program.program import Program, Quant
+from fxquant.io.onnx.float_ops import OPSET
+from fxquant.program.formats import Quant
+from fxquant.program.onnx.writer import StepWriter
+from fxquant.program.program import Program
 from fxquant.program.sizes import OPERATORS, Arithmetic, Dim
 from tests.io.runtimes import in_onnx_runtime, in_openvino, with_fixed_sizes
 from tests.io.samples import FIXTURES
@@ -27,6 +25,7 @@ from tests.kernels import test_layer_properties as layers
 from tests.kernels import test_step_properties as others
 from tests.kernels import test_transformer_properties as transformers
 from tests.kernels.harness import seeded
+from tests.support.strict import OWN_STEPS
 
 ROUNDS = int(os.environ.get("FXQUANT_TEST_ROUNDS", "1"))
 
@@ -35,22 +34,16 @@ def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=No
     def lengths(x):
         return [n if axis == fixed_axis else None for axis, n in enumerate(x.shape, -x.dim())]
 
-    builder = GraphBuilder()
+    given = [
+        ir.val(name, ir.DataType.from_numpy(x.numpy().dtype), lengths(x))
+        for name, x in zip(program.inputs, inputs, strict=True)
+    ]
+    builder = GraphBuilder(ir.Graph(given, [], nodes=[], opset_imports={"": OPSET}, name="step"))
     outputs = StepWriter(builder, program, constants, inputs, None, unsigned_weights).write(program.inputs)
-    graph = helper.make_graph(
-        [*map(protos.node_proto, builder.nodes), helper.make_node("Identity", outputs, ["result"])],
-        "step",
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.numpy().dtype), lengths(x))
-            for name, x in zip(program.inputs, inputs, strict=True)
-        ],
-        [helper.make_tensor_value_info("result", onnx.TensorProto.FLOAT, None)],
-        [protos.tensor_proto(name, value) for name, value in builder.initializers.items()],
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=protos.IR_VERSION)
-    guard_folding(model)
-    return model.SerializeToString()
+    builder.graph.outputs.append(result := builder.values[builder.op("Identity", *outputs)])
+    result.dtype = ir.DataType.FLOAT
+    guard_folding(model := ir.Model(builder.graph, ir_version=IR_VERSION), builder)
+    return ir.to_proto(model).SerializeToString()
 
 
 def random_format(rng, x, name, constants, axis, gains=True):
@@ -191,8 +184,9 @@ def test_layers_in_openvino(make, mode):
 
 def test_every_step_and_field_has_a_form():
     known = json.loads((FIXTURES / "program_fields_v1.json").read_text())
-    for cls in (cls for cls in shapes.RULES if cls.__module__ == steps.__name__):
-        assert cls in FORMS
+    assert len(OWN_STEPS) >= 28
+    for cls in OWN_STEPS:
+        assert cls.has_hook("write_onnx")
         names = [field.name for field in fields(cls)]
         assert names == known.get(cls.__name__), "Handle the new field in its ONNX form, then list it there."
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.executor import Executable
-from fxquant.program.program import Program, Quant, Step
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program, Step
 from fxquant.steps import Activation, Convert
 from tests.native.conftest import ALL_TARGETS, FOREIGN_TARGETS, segment_for
 

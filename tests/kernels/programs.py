@@ -2,7 +2,8 @@
 
 import torch
 
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from fxquant.program.sizes import Arithmetic, Dim
 from fxquant.steps import Activation, Conv, Convert, Linear, MaxPool, Mean, Weight
 

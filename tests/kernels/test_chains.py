@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 
 from fxquant import steps
-from fxquant.backends.cpu import NativeSegment
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
 from fxquant.program import shapes
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from tests.kernels.harness import restride, seeded
 
 FORMATS = (None, Quant(0.05, 120), Quant(0.05, 120), Quant(0.05, 120), Quant(0.08, 90))

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from fxquant.backends import cpu as native
-from fxquant.backends import executor, nan_masks
+from fxquant.backends import executor
 from fxquant.backends.executor import BackendError, Executable
-from fxquant.backends.portable import portable_kernel
 from fxquant.core.errors import ConfigError, FxQuantWarning, InputError
 from fxquant.program import codec
-from fxquant.program.program import Program, Quant, Step
-from fxquant.program.shapes import shape_rule
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program, Step, portable_kernel, shape_rule
 from fxquant.steps import Binary, Convert, Embedding
 from tests.kernels.programs import classifier
 
@@ -72,7 +71,8 @@ def test_nan_spreads_as_in_float(build, backend):
 
 
 def test_every_step_with_a_native_kernel_says_where_nan_goes():
-    assert native.kernel._KERNELS.keys() - nan_masks.RULES.keys() == {Embedding}  # which takes no floats
+    silent = [cls for cls in native.kernel._KERNELS if not cls.has_hook("nan_mask")]
+    assert silent == [Embedding]  # which takes no floats
 
 
 def test_a_nan_that_arises_inside_is_left_to_the_portable_backend(no_fallback):

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fxquant.backends.portable.frame import MATH
 from fxquant.program import formulas
+from fxquant.program.frame import MATH
 from tests.kernels.harness import ACTIVATIONS
 
 

@@ -6,7 +6,8 @@ from fxquant.backends import trimming
 from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
 from fxquant.program import shapes
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 
 
 def head(index, outputs=("y",)):

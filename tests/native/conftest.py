@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-from fxquant.backends.cpu import NativeSegment
 from fxquant.backends.cpu.codegen import I16, I32
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.cpu.targets import TARGETS, runnable_targets
 from fxquant.backends.cpu.targets.avx2 import Avx2
 from fxquant.backends.cpu.targets.x86 import X86

@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
-from fxquant.backends.cpu import NativeSegment, kernel, memory, pages
+from fxquant.backends.cpu import memory, pages, resources
 from fxquant.backends.cpu.memory import ABSOLUTE, LINE, SLACK, Address, Buffer, round_up
+from fxquant.backends.cpu.segment import NativeSegment
 
 CANARY = 0xA5
 GUARD = 1 << 20
@@ -57,8 +58,8 @@ class GuardedSide(NativeSegment):
         stack = contextlib.ExitStack()
         for owner, name, new in [
             (pages.Slabs, "take", take),
-            (kernel, "immovable", immovable),
-            (kernel, "_packings", self.packings),
+            (resources, "immovable", immovable),
+            (resources, "_packings", self.packings),
             (memory.Arena, "allocate", allocate),
         ]:
             stack.enter_context(mock.patch.object(owner, name, new))

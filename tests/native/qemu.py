@@ -110,7 +110,7 @@ class QemuSide(GuardedSide):
 
     def _placing(self):
         stack = super()._placing()
-        stack.enter_context(mock.patch("fxquant.backends.cpu.kernel.compile_routine", self._load))
+        stack.enter_context(mock.patch("fxquant.backends.cpu.resources.compile_routine", self._load))
         stack.enter_context(mock.patch("fxquant.backends.cpu.segment.Runner"))
         return stack
 

@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from fxquant.steps import Convert
 from tests.native.conftest import segment_for
 

@@ -8,7 +8,8 @@ import torch
 from fxquant.backends.cpu.layers import winograd
 from fxquant.core.errors import InputError
 from fxquant.program import shapes
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from fxquant.steps import Activation, Conv, ConvTranspose, Linear, Weight
 
 RELU = Activation("clamp", 0.0)

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fxquant.backends.cpu import NativeSegment, pages, supports
+from fxquant.backends.cpu import pages, supports
 from fxquant.backends.cpu.codegen import jit
 from fxquant.backends.cpu.memory import LINE, Arena
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.portable import PortableSegment
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from fxquant.steps import Activation, Cat, Conv, Convert, Linear, Weight
 from tests.native.conftest import ALL_TARGETS
 

@@ -9,10 +9,10 @@ import subprocess
 import pytest
 import torch
 
-from fxquant.backends.cpu import NativeSegment
 from fxquant.backends.cpu.codegen.jit import assembly
 from fxquant.backends.cpu.kernels.convert import ConvertKernel
 from fxquant.backends.cpu.layers.multiply import multiply
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.cpu.targets import TARGETS, current_target, runnable_targets
 from fxquant.core.errors import ConfigError
 from fxquant.program.program import Program

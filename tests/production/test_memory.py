@@ -12,11 +12,13 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxquant.backends import library
-from fxquant.backends.cpu import NativeSegment, flow, pages, scratch, segment
+from fxquant.backends.cpu import flow, pages, scratch, segment
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.executor import Executable
 from fxquant.backends.portable import PortableSegment
 from fxquant.program import ownership
-from fxquant.program.program import Program, Quant
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program
 from fxquant.steps import Conv, Convert, Weight
 from tests.kernels.programs import classifier
 from tests.native.test_segment import network

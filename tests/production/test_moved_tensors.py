@@ -10,7 +10,7 @@ import torch.multiprocessing
 from torch import nn
 
 import fxquant
-from fxquant.backends.cpu.kernel import Resources
+from fxquant.backends.cpu.resources import Resources
 from fxquant.program import ownership
 from tests.support.processes import run_python
 

@@ -5,12 +5,13 @@ import functools
 from fxquant.backends.cpu import kernels as _kernels  # noqa: F401 (registers the kernels)
 from fxquant.backends.cpu.kernel import kernel_for
 from fxquant.backends.cpu.moments import Moments
-from fxquant.backends.cpu.segment import NativeSegment
+from fxquant.backends.cpu.nan_rerun import CpuSegment as compile_segment
 from fxquant.backends.cpu.targets import current_target, runnable_targets
 from fxquant.backends.cpu.threads import Runner
-from fxquant.program.program import Constants, Program, Step
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program, Step
 
-__all__ = ["Moments", "NativeSegment", "current_target", "supports", "unavailable_reason"]
+__all__ = ["Moments", "compile_segment", "current_target", "supports", "unavailable_reason"]
 
 
 @functools.cache

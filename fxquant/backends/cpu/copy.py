@@ -3,15 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fxquant.backends.cpu.codegen import F32, I8, Builder, Type, Value
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import UnsupportedCall
+from fxquant.backends.cpu.launches import Launches
 from fxquant.backends.cpu.memory import ABSOLUTE, ARENA, View, ceil_div, round_up
-
-if TYPE_CHECKING:
-    from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.resources import UnsupportedCall
 
 _TASK_ELEMENTS = 8192
 
@@ -176,7 +174,7 @@ def _merged_axes(source: View, destination: View, pinned: int | None) -> list[Ax
     return merged
 
 
-def plan_copy(plan: "Plan", source: View, destination: View, names: tuple[str, str] | None) -> None:
+def plan_copy(plan: Launches, source: View, destination: View, names: tuple[str, str] | None) -> None:
     quants = [plan.formats.get(name) for name in names or ()]
     converts = bool(quants) and quants[0] != quants[1]
     if not converts and source[1:] == destination[1:]:

@@ -1,29 +1,19 @@
 """What all the plans of a segment have in common."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
-from fxquant.backends.cpu.codegen.jit import Words
-from fxquant.backends.cpu.kernel import Resources, StepKernel
-from fxquant.backends.cpu.memory import View
+from fxquant.backends.cpu.launches import Launch
+from fxquant.backends.cpu.resources import Resources
 from fxquant.program.dataflow import reads
 from fxquant.program.program import Program
-from fxquant.program.shapes import output_shape
+from fxquant.program.shapes import output_shapes
 from fxquant.program.sizes import Shape
 from fxquant.steps import Cat
 
 _SHAPES_KEPT = 8192
 _TAILED_PLANS = 256
 """A tail holds all of its plan's launches, so plans are counted, not tails."""
-
-
-class Launch(NamedTuple):
-    step: int
-    words: Words
-    tasks: int
-    scratch: int
-    measured: tuple[str, View] | None = None
-    """The value whose range this launch begins to take, and where it lies."""
 
 
 class Tail(NamedTuple):
@@ -38,39 +28,35 @@ def _cuts(program: Program) -> set[str]:
     """The values that are all that later steps need of earlier ones."""
     cuts, needed = set(), set(program.outputs)
     for step in reversed(program.steps):
-        if needed == {step.output}:
+        if needed == {step.output} == set(step.output_names):
             cuts.add(step.output)
-        needed = needed - {step.output} | set(reads(step))
+        needed = needed - set(step.output_names) | set(reads(step))
     return cuts
 
 
 class Flow:
     """What follows from the order of the steps, whatever the sizes."""
 
-    def __init__(self, kernels: Sequence[StepKernel[Any]], resources: Resources) -> None:
+    def __init__(self, resources: Resources, wanted_axis: Mapping[str, int]) -> None:
+        """`wanted_axis` has the axis, counted from the end, that each value's readers want innermost."""
         program = resources.program
-        self.kernels, self._resources = kernels, resources
+        self._resources, self.wanted_axis = resources, wanted_axis
         self._reads = [reads(step) for step in program.steps]
-        self._shapes: dict[Hashable, Shape] = {}
-        self.last_use = {step.output: index for index, step in enumerate(program.steps)}
+        self._shapes: dict[Hashable, list[tuple[str, Shape]]] = {}
+        self.last_use = {
+            name: index for index, step in enumerate(program.steps) for name in step.output_names
+        }
         self.last_use |= {name: index for index, step in enumerate(program.steps) for name in step.inputs}
         self.last_use |= dict.fromkeys(program.outputs, len(program.steps))
-        self.wanted_axis: dict[str, int] = {}
         self.joined_by: dict[str, Cat] = {}
-        for kernel in reversed(kernels):
-            step, axis = kernel.step, kernel.channel_axis()
-            if axis is None and kernel.keeps_layout:
-                axis = self.wanted_axis.get(step.output)
-            if axis is not None:
-                self.wanted_axis |= dict.fromkeys(step.inputs, axis)
-            if isinstance(step, Cat):
-                joined = program.formats.get(step.output)
-                if joined is None or joined.gain is None:
-                    # A part lies in the longest of its concatenations, of which the others are often pieces.
-                    for name in step.inputs:
-                        is_longest = len(step.inputs) >= len(self.joined_by.get(name, step).inputs)
-                        if is_longest and program.formats.get(name) == joined:
-                            self.joined_by[name] = step
+        for step in reversed(program.steps):
+            joined = program.formats.get(step.output)
+            if isinstance(step, Cat) and (joined is None or joined.gain is None):
+                # A part lies in the longest of its concatenations, of which the others are often pieces.
+                for name in step.inputs:
+                    is_longest = len(step.inputs) >= len(self.joined_by.get(name, step).inputs)
+                    if is_longest and program.formats.get(name) == joined:
+                        self.joined_by[name] = step
         self.cuts = _cuts(program) - set(self.joined_by)
         self.tails: dict[Hashable, Tail] = {}
         """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
@@ -84,9 +70,9 @@ class Flow:
         known = dict(zip(program.inputs, map(tuple, input_shapes), strict=True))
         for step, read in zip(program.steps, self._reads, strict=True):
             key = step.output, *map(known.get, read)
-            if (shape := self._shapes.get(key)) is None:
-                shape = self._shapes[key] = output_shape(step, program, constants, known)
-            known[step.output] = shape
+            if (outputs := self._shapes.get(key)) is None:
+                outputs = self._shapes[key] = output_shapes(step, program, constants, known)
+            known.update(outputs)
         return known
 
     def add_tails(self, tails: dict[Hashable, Tail]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from fxquant.backends.cpu.codegen import F32, I8, I32, Builder, Value
-from fxquant.program.program import Quant
+from fxquant.program.formats import Quant
 
 Storage = Literal["float", "uint8", "gained"]
 """What a generator needs to know of a format. With "gained", lanes must run along the gain's axis."""
@@ -15,7 +15,7 @@ def storage_of(quant: Quant | None) -> Storage:
 
 
 class Stored:
-    """A tensor argument called `name`, with the arguments that `Plan.operand` gives for it."""
+    """A tensor argument called `name`, with the arguments that `LaunchPlan.operand` gives for it."""
 
     def __init__(self, k: Builder, name: str, storage: Storage) -> None:
         self.k, self.name, self.storage = k, name, storage
@@ -35,7 +35,7 @@ class Stored:
         if self.storage == "float":
             return stored
         centred = stored.to(I32, signed=False) - self.k.integer(f"{self.name}_zero").to(I32)
-        return centred.to(F32) * self._factor("step", channel, stored.type.lanes)
+        return centred.to(F32) * self._factor("scale", channel, stored.type.lanes)
 
     def quantize(
         self, x: Value | Sequence[Value], channel: Value | int = 0, may_be_nan: bool = True

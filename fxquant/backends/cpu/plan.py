@@ -1,47 +1,42 @@
 """The launches and the memory of one segment at one input size."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from fxquant.backends.cpu.codegen.jit import Binding, Words
 from fxquant.backends.cpu.copy import plan_copy
-from fxquant.backends.cpu.flow import Flow, Launch, Tail
-from fxquant.backends.cpu.formats import Storage, storage_of
-from fxquant.backends.cpu.kernel import Resources, UnsupportedCall
+from fxquant.backends.cpu.flow import Flow, Tail
+from fxquant.backends.cpu.launches import Launches
 from fxquant.backends.cpu.memory import (
     ARENA,
     Address,
-    Arena,
     Buffer,
     View,
-    byte_count,
     dense_view,
     round_up,
 )
+from fxquant.backends.cpu.resources import Resources
 from fxquant.program.sizes import Shape
 
 
-class Plan:
+class LaunchPlan(Launches):
     """Step kernels ask it for their tensors, by the names that values have in the program, and add launches."""
 
     def __init__(
         self,
         resources: Resources,
         flow: Flow,
+        planners: "Sequence[Callable[[LaunchPlan], None]]",
         shapes: Mapping[str, Shape],
         inputs: Sequence[torch.Tensor],
         channels_last: bool,
         threads: int,
     ) -> None:
-        self.resources, self.shapes, self.threads = resources, shapes, threads
-        self.target, self.formats = resources.target, resources.program.formats
+        super().__init__(resources, shapes, threads)
         self.channels_last = channels_last
-        self.launches: list[Launch] = []
-        self.arena = Arena()
         self.shared: dict[Hashable, Any] = {}
-        self._flow, self._now = flow, 0
+        self._flow = flow
         self._views: dict[str, View] = {}
         self._copies: dict[tuple[str, int], View] = {}
         program = resources.program
@@ -54,16 +49,16 @@ class Plan:
         self._results = dict(zip(program.outputs, self.results, strict=True))
         for index, (name, tensor) in enumerate(zip(program.inputs, inputs, strict=True)):
             self._add_input(name, tensor, Buffer(Address(ARENA + 1 + index), 0))
-        self.arena_size = self._add_steps(channels_last)
+        self.arena_size = self._add_steps(planners)
 
-    def _add_steps(self, channels_last: bool) -> int:
+    def _add_steps(self, planners: "Sequence[Callable[[LaunchPlan], None]]") -> int:
         """Plans each step until the rest is as in an earlier plan. Returns the size of the arena."""
-        flow, cuts, size = self._flow, [], 0
-        for self._now, kernel in enumerate(flow.kernels):
-            kernel.plan(self)
-            if kernel.step.output in flow.cuts:
-                buffer, *layout = self._views[kernel.step.output]
-                key = self._now, self.threads, channels_last, buffer.address, buffer.size, *layout
+        flow, steps, cuts, size = self._flow, self.resources.program.steps, [], 0
+        for self._now, step in enumerate(steps):
+            planners[self._now](self)
+            if step.output in flow.cuts:
+                buffer, *layout = self._views[step.output]
+                key = self._now, self.threads, self.channels_last, buffer.address, buffer.size, *layout
                 if tail := flow.tails.get(key):
                     self.launches += tail.launches[tail.start :]
                     size = tail.arena
@@ -100,10 +95,6 @@ class Plan:
     def _itemsize(self, name: str) -> int:
         return 1 if name in self.formats else 4
 
-    def _allocate(self, shape: Shape, axis: int, itemsize: int, last_use: int, on_grid: bool = False) -> View:
-        buffer = self.arena.allocate(byte_count(shape, itemsize), self._now, last_use, on_grid)
-        return dense_view(buffer, shape, axis, itemsize)
-
     # Reading.
 
     def view(self, name: str) -> View:
@@ -120,17 +111,6 @@ class Plan:
             self._copies[key] = self._allocate(view.shape, axis, view.itemsize, self._flow.last_use[name])
             self.copy(view, self._copies[key])
         return self._copies[key]
-
-    def storage(self, name: str, axis: int | None = None) -> Storage:
-        """Give the `axis` that lanes run along to have it checked against the value's gain."""
-        quant = self.formats.get(name)
-        if quant and quant.gain and axis is not None and (quant.axis - axis) % len(self.shapes[name]):
-            raise UnsupportedCall
-        return storage_of(quant)
-
-    def operand(self, role: str, name: str, view: View) -> dict[str, Any]:
-        """The arguments behind `Stored(k, role, ...)`."""
-        return {role: view.address, **self.resources.format_arguments(role, name)}
 
     # Writing.
 
@@ -188,26 +168,9 @@ class Plan:
         self._views[name] = view
         return view
 
-    def temporary(self, shape: Shape, axis: int = -1, itemsize: int = 1) -> View:
-        """Memory that all workers share, until this step ends."""
-        return self._allocate(shape, axis, itemsize, self._now)
-
     def companion(self, name: str, shape: Shape, axis: int = -1) -> View:
         """Bytes that last as long as the value `name`, for something that its readers find in `shared`."""
         return self._allocate(shape, axis, 1, self._flow.last_use[name])
-
-    # Running.
-
-    def launch(self, routine: Binding, tasks: int, scratch: int = 0, **arguments: Any) -> None:
-        """Runs `routine` over `range(tasks)`, after all earlier launches. `scratch` is bytes per worker."""
-        self.add(routine.bind(arguments), tasks, scratch)
-
-    def add(self, bound: Words, tasks: int, scratch: int) -> None:
-        self.launches.append(Launch(self._now, bound, tasks, scratch))
-
-    def note_measured(self, name: str, view: View) -> None:
-        """Declares that the latest launch begins to take the range of the value `name`, from `view`."""
-        self.launches[-1] = self.launches[-1]._replace(measured=(name, view))
 
     def copy(self, source: View, destination: View, names: tuple[str, str] | None = None) -> None:
         """Copies between views of one shape. With `names`, from the first value's format to the second's."""

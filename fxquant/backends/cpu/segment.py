@@ -11,15 +11,17 @@ import torch
 from fxquant.backends.cpu.codegen.builder import NAN_FLAG
 from fxquant.backends.cpu.codegen.residency import release_compiler
 from fxquant.backends.cpu.flow import Flow
-from fxquant.backends.cpu.kernel import Resources, StepKernel, UnsupportedCall, kernel_for
+from fxquant.backends.cpu.kernel import StepKernel, kernel_for
 from fxquant.backends.cpu.memory import SLACK, View, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.backends.cpu.scratch import ScratchPool
 from fxquant.backends.cpu.targets import Target, current_target
 from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
 from fxquant.core.forks import no_forks
+from fxquant.program.formats import Constants
 from fxquant.program.inputs import is_in_memory
-from fxquant.program.program import Constants, Program
+from fxquant.program.program import Program
 
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
@@ -31,7 +33,7 @@ _CPU = torch.device("cpu")
 class Schedule:
     """A finished plan, in the form that `threads.work` reads."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self.steps = [launch.step for launch in plan.launches]
         self.measured = [launch.measured for launch in plan.launches]
         self.table = array("q", [0] * (2 * len(plan.launches)))
@@ -72,11 +74,13 @@ class NativeSegment:
             kernel = kernel_for(step, program, constants)
             assert kernel is not None, step
             kernels.append(kernel(step, self._resources))
-        self._flow = Flow(kernels, self._resources)
+        gives_up = any(kernel.gives_up_on_nan(kernel.step) for kernel in kernels)
+        self._resources.carries_nan = not program.formats and not gives_up
+        self._kernels, self._flow = kernels, Flow(self._resources, _wanted_axes(kernels))
         self._dtypes = [
             (
                 program.inputs.index(name),
-                (torch.uint8,) if name in program.formats else kernel.input_dtypes(position),
+                (torch.uint8,) if name in program.formats else kernel.step.accepted_dtypes(position),
             )
             for kernel in kernels
             for position, name in enumerate(kernel.step.inputs)
@@ -85,7 +89,7 @@ class NativeSegment:
 
     def kernels(self) -> dict[str, str]:
         """The kernel for each step name. A layer settles on its algorithm at the first call."""
-        return {kernel.step.name: f"native {kernel.name}" for kernel in self._flow.kernels}
+        return {kernel.step.name: f"native {kernel.name}" for kernel in self._kernels}
 
     def __call__(
         self,
@@ -135,7 +139,7 @@ class NativeSegment:
                 alone = array("q", schedule.job._replace(table=schedule.job.table + 16 * index, launches=1))
                 self._runner.run(roots.buffer_info()[0], alone.buffer_info()[0])
                 if seconds is not None:
-                    name = self._flow.kernels[step].step.name
+                    name = self._kernels[step].step.name
                     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
         self._scratch.give_back(block, schedule.size)
         return not roots[NAN_FLAG]
@@ -155,10 +159,22 @@ class NativeSegment:
                     release_compiler()
             return self._schedules[key]
 
-    def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> Plan:
+    def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> LaunchPlan:
         shapes = self._flow.shapes([tensor.shape for tensor in inputs])
         if any(0 in shape for shape in shapes.values()):
             raise UnsupportedCall
         if any(inputs[index].dtype not in allowed for index, allowed in self._dtypes):
             raise UnsupportedCall
-        return Plan(self._resources, self._flow, shapes, inputs, channels_last, threads)
+        planners = [kernel.plan for kernel in self._kernels]
+        return LaunchPlan(self._resources, self._flow, planners, shapes, inputs, channels_last, threads)
+
+
+def _wanted_axes(kernels: Sequence[StepKernel[Any]]) -> dict[str, int]:
+    wanted: dict[str, int] = {}
+    for kernel in reversed(kernels):
+        axis = kernel.channel_axis()
+        if axis is None and kernel.keeps_layout:
+            axis = wanted.get(kernel.step.output)
+        if axis is not None:
+            wanted |= dict.fromkeys(kernel.step.inputs, axis)
+    return wanted

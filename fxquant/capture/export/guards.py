@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from fxquant.capture.conditions import Condition, Term, evaluate
+from fxquant.capture.conditions import Condition
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.exporting import SizeSolver, expression_of, original_symbols, overload_parts
 from fxquant.core.user_code import current_line
+from fxquant.program.sizes import Term, value_of
 
 # With elementwise operators: those whose shape formula for large sizes also holds for any size that they accept.
 _ONE_FORMULA = frozenset(
@@ -92,7 +93,7 @@ class GuardLog:
                 return (_term(expression, {}),) * 2
             name = _OPERATIONS[type(expression).__name__]
             columns = zip(*map(self._value_pair, expression.args), strict=True)
-            self.values[expression] = tuple(evaluate(_joined(name, list(column)), ()) for column in columns)
+            self.values[expression] = tuple(value_of(_joined(name, list(column)), ()) for column in columns)
         return self.values[expression]
 
     def conditions(self, graph: Graph, inputs: Sequence[Any]) -> tuple[Condition, ...]:

@@ -31,6 +31,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def shallow_module_copy(module: nn.Module) -> Any:
     """A module that shares `module`'s tensors, and whose attributes can be set without touching it."""
-    twin = type(module).__new__(type(module))
-    vars(twin).update({k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()})
-    return twin
+    replica = type(module).__new__(type(module))
+    vars(replica).update({k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    return replica

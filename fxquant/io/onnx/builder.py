@@ -1,82 +1,70 @@
-"""ONNX nodes and constants as plain data, so that only the last stage needs the onnx package."""
+"""Adds nodes and constants to an ONNX graph."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
-FLOAT, INT64, BOOL, DOUBLE = 1, 7, 9, 11
-"""ONNX's numbers for these element types."""
-END = 2**63 - 1
-"""Where a Slice stops that takes the rest of an axis."""
-
-Op = Callable[..., Any]
-"""Adds a node, as `GraphBuilder.op` does. What is written with one serves both steps and ops left to torch."""
-
-
-@dataclass(frozen=True)
-class OnnxNode:
-    op: str
-    inputs: tuple[str, ...]
-    output: str
-    attributes: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Int4:
-    """A constant whose int8 `values` are written with four bits each."""
-
-    values: torch.Tensor
+from fxquant.program.onnx.nodes import END, Int4
 
 
 class GraphBuilder:
-    """Values are known by their names, which start with `scope`."""
+    """The `Nodes` of a graph. New ones go before `place`, or else at the end."""
 
-    def __init__(self, taken: Sequence[str] = ()) -> None:
-        self.nodes: list[OnnxNode] = []
-        self.initializers: dict[str, torch.Tensor | Int4] = {}
-        self.scope = ""
-        self._taken = set(taken)
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph, self.scope, self.last_op = graph, "", ""
+        self.place: ir.Node | None = None
+        self.values = ir.convenience.create_value_mapping(graph)
+        self._taken = {*self.values, *(node.name for node in graph)}
         self._counts: Counter[str] = Counter()
         self._by_content: dict[object, str] = {}
         self._readers: Counter[str] = Counter()
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node. An input is a value's name, None for one left out, or anything that `constant` takes."""
-        names = tuple(x if isinstance(x, str) else "" if x is None else self.constant(x) for x in inputs)
-        self.nodes.append(OnnxNode(op, names, self._name(op), attributes))
-        return self.nodes[-1].output
+        names = [x if x is None or isinstance(x, str) else self.constant(x) for x in inputs]
+        attributes = {
+            key: int(value) if isinstance(value, bool) else value for key, value in attributes.items()
+        }
+        name, self.last_op = self._name(op), op
+        self.values[name] = result = ir.Value(name=name)
+        operands = [self.values[each] if each else None for each in names]
+        node = ir.node(op, operands, attributes, outputs=[result], name=name)
+        self.graph.append(node) if self.place is None else self.graph.insert_before(self.place, node)
+        return name
 
     def constant(self, value: Any, shared: bool = True) -> str:
-        """A tensor, number or list. Python's ints become int64, and every float becomes float32.
+        """Later callers that do not share it get a Slice of all of it, which runtimes fold on loading.
 
-        Unless it is `shared`, a runtime sees it as this caller's alone, though the file holds it once: later
-        callers get a Slice of all of it, which is folded on loading. No two are alike, or they would merge.
+        No two of those are alike, or they would merge.
         """
-        tensor = value.values if isinstance(value, Int4) else torch.as_tensor(value, device="cpu").detach()
+        is_int4 = isinstance(value, Int4)
+        tensor = value.values if is_int4 else torch.as_tensor(value, device="cpu").detach()
         tensor = (tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous()
-        key = (
-            isinstance(value, Int4),
-            tensor.dtype,
-            tensor.shape,
-            hashlib.sha256(tensor.numpy().data).digest(),
-        )
+        key = is_int4, tensor.dtype, tensor.shape, hashlib.sha256(tensor.numpy().data).digest()
         if key not in self._by_content:
-            self._by_content[key] = name = self._name("constant")
-            self.initializers[name] = Int4(tensor) if isinstance(value, Int4) else tensor
+            self._by_content[key] = self._initializer(tensor, is_int4)
         name = self._by_content[key]
-        if shared:
-            return name
-        self._readers[name] += 1
-        if self._readers[name] == 1:
+        self._readers[name] += not shared
+        if shared or self._readers[name] == 1:
             return name
         if tensor.dim() == 0:
-            self.initializers[name := self._name("constant")] = tensor
-            return name
+            return self._initializer(tensor, is_int4)
         return self.op("Slice", name, [0], [END - self._readers[name]])
+
+    def name_of(self, value: ir.Value | None) -> str:
+        """For a value that is in the graph already, under whichever name it has now."""
+        assert value is not None and value.name
+        self.values[value.name] = value
+        return value.name
+
+    def _initializer(self, tensor: torch.Tensor, is_int4: bool) -> str:
+        name = self._name("constant")
+        stored = ir.tensor(tensor.numpy(), ir.DataType.INT4 if is_int4 else None, name)
+        self.values[name] = ir.Value(name=name, const_value=stored)
+        self.graph.register_initializer(self.values[name])
+        return name
 
     def _name(self, stem: str) -> str:
         name = stem = f"{self.scope}/{stem}"

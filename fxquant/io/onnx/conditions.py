@@ -9,21 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from fxquant.capture.conditions import Term, check_inputs, describe, require
+from fxquant.capture.conditions import check_inputs, require
 from fxquant.capture.export.guards import term_of
 from fxquant.core.errors import CaptureError, FxQuantWarning
 from fxquant.graph.model import Model
-from fxquant.io.onnx.builder import GraphBuilder
-
-_OPS = {
-    **{"+": "Add", "*": "Mul", "%": "Mod", "min": "Min", "max": "Max", "abs": "Abs", "choose": "Where"},
-    **{"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"},
-    **{"and": "And", "or": "Or", "not": "Not"},
-}
-
-
-class _NotWhole(Exception):
-    """A term that needs more than integer arithmetic."""
+from fxquant.program.onnx.nodes import Nodes
+from fxquant.program.onnx.sizes import NotWhole, write_term
+from fxquant.program.sizes import Term, describe
 
 
 class SizeChecks:
@@ -61,10 +53,12 @@ class SizeChecks:
         require(value, where)
 
 
-def checked(
-    builder: GraphBuilder, model: Model, inner: SizeChecks, inputs: Mapping[str, str], output: str
-) -> str:
+def checked(builder: Nodes, model: Model, inner: SizeChecks, inputs: Mapping[str, str], output: str) -> str:
     """`output`, through nodes that fail for the wrong sizes. `inputs` gives each argument's ONNX name."""
+
+    def length_of(names: Sequence[str], number: int, axis: int) -> str:
+        return builder.op("Shape", inputs[names[number]], start=axis, end=axis + 1)
+
     builder.scope, tests = "the model was captured for other input sizes", []
     conditions = [(term, list(inputs)) for term in inner.terms if term is not True]
     for node in model.graph.find_nodes(op="call_function", target=check_inputs):
@@ -73,8 +67,8 @@ def checked(
         conditions += [(term, names) for term, line in node.args[2] if line]
     for term, names in conditions:
         try:
-            tests.append(_value(builder, term, [inputs[name] for name in names]))
-        except _NotWhole:
+            tests.append(write_term(builder.op, term, functools.partial(length_of, names)))
+        except NotWhole:
             message = f"The ONNX model is right only where {describe(term, names)}, and does not check that."
             warnings.warn(message, FxQuantWarning, stacklevel=2)
     _warn_of_unchecked(list(inner.unchecked_lines))
@@ -95,21 +89,3 @@ def _warn_of_unchecked(lines: Sequence[str]) -> None:
             "does too. Run it only on inputs that the converted model accepts."
         )
         warnings.warn(message, FxQuantWarning, stacklevel=2)
-
-
-def _value(builder: GraphBuilder, term: Term, inputs: Sequence[str]) -> str:
-    match term:
-        case int():
-            return builder.constant([term])
-        case ("size", number, axis):
-            return builder.op("Shape", inputs[number], start=axis, end=axis + 1)
-        case ("!=", left, right):
-            return _value(builder, ("not", ("==", left, right)), inputs)
-        case ("**", base, int(power)) if 0 < power <= 4:
-            return _value(builder, functools.reduce(lambda a, b: ("*", a, b), [base] * power), inputs)
-        case ("//", left, right):
-            left, right = _value(builder, left, inputs), _value(builder, right, inputs)
-            return builder.op("Div", builder.op("Sub", left, builder.op("Mod", left, right)), right)
-        case (operation, *operands) if operation in _OPS:
-            return builder.op(_OPS[operation], *(_value(builder, operand, inputs) for operand in operands))
-    raise _NotWhole

@@ -13,14 +13,13 @@ from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.graph.model import Model
 from fxquant.io.files import PathLike, replacing
-from fxquant.io.onnx.builder import GraphBuilder
 from fxquant.io.onnx.conditions import SizeChecks, checked
-from fxquant.io.onnx.conv_outputs import RangeMeter
-from fxquant.io.onnx.outline import with_placeholders, write_outline
-from fxquant.io.onnx.writer import ExportError, StepWriter
+from fxquant.io.onnx.conv_ranges import RangeMeter
 from fxquant.nn.region import Region
 from fxquant.nn.rounding import uncalibrated_error
 from fxquant.passes.lowering.lower import lower
+from fxquant.program.onnx.nodes import ExportError, Nodes
+from fxquant.program.onnx.writer import StepWriter
 
 _LARGEST_FILE = 2**31 - 2**20
 
@@ -46,7 +45,10 @@ def export_onnx(
     for package in ("onnx", "onnxscript"):
         if importlib.util.find_spec(package) is None:
             raise ExportError(f"export_onnx needs the package {package}. Run: pip install onnx onnxscript")
-    from fxquant.io.onnx import protos
+    import onnx_ir as ir
+
+    from fxquant.io.onnx.assembly import fill_in
+    from fxquant.io.onnx.float_ops import with_placeholders, write_float_ops
 
     if calibration is not None and not quantize_outputs:
         raise ConfigError("calibration is only for the nodes that quantize_outputs=True adds. Pass that too.")
@@ -56,33 +58,34 @@ def export_onnx(
     args, kwargs = as_arguments(() if example_inputs is None else example_inputs)
     kwargs.update(example_kwargs or {})
     with replacing(path) as draft, torch.inference_mode(False), torch.no_grad():
-        outline, placeholders = with_placeholders(_converted(model), checks := SizeChecks())
-        boundary = Boundary.of(outline, args, kwargs)
-        _run(outline, "example_inputs", args, kwargs)
+        host, placeholders = with_placeholders(_converted(model), checks := SizeChecks())
+        boundary = Boundary.of(host, args, kwargs)
+        _run(host, "example_inputs", args, kwargs)
         if calibration is not None:
             for placeholder in placeholders:
                 placeholder.meter = RangeMeter(
                     placeholder.executable.program, placeholder.executable.constants
                 )
-            for index, call in enumerate(calls_from(outline, iterate(calibration), to_inputs)):
-                _run(outline, f"calibration batch {index}", *call)
+            for index, call in enumerate(calls_from(host, iterate(calibration), to_inputs)):
+                _run(host, f"calibration batch {index}", *call)
 
-        def write_region(builder: GraphBuilder, number: int, inputs: Sequence[str]) -> list[str]:
+        def write_region(builder: Nodes, number: int, inputs: Sequence[str]) -> list[str]:
             region = placeholders[number]
             ranges = (region.meter.ranges if region.meter else {}) if quantize_outputs else None
             program, constants = region.executable.program, region.executable.constants
             return StepWriter(builder, program, constants, region.examples, ranges, unsigned).write(inputs)
 
-        proto = write_outline(outline, boundary, checks)
-        names = dict(zip(boundary.leaf_names(), (value.name for value in proto.graph.input), strict=True))
-        protos.fill_in(
-            proto, write_region, lambda builder, result: checked(builder, outline, checks, names, result)
-        )
-        if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _LARGEST_FILE:
+        written = write_float_ops(host, boundary, checks)
+        names = {
+            leaf: str(x.name) for leaf, x in zip(boundary.leaf_names(), written.graph.inputs, strict=True)
+        }
+        fill_in(written, write_region, lambda builder, result: checked(builder, host, checks, names, result))
+        stored = (value.const_value for value in written.graph.initializers.values())
+        if sum(tensor.nbytes for tensor in stored if tensor is not None) > _LARGEST_FILE:
             raise ExportError(
                 "The model is larger than the 2 GB that one ONNX file holds. Export it in parts."
             )
-        draft.write_bytes(proto.SerializeToString())
+        draft.write_bytes(ir.to_proto(written).SerializeToString())
 
 
 def _converted(model: nn.Module) -> Model:

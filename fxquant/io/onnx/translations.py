@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from onnxscript import opset21
 
-from fxquant.io.onnx.attention import additive, attention, for_each_head
-from fxquant.io.onnx.builder import BOOL, FLOAT
-from fxquant.io.onnx.padding import padded
-from fxquant.io.onnx.windows import Window, average_pool, counted_padding, max_pool_operands
-from fxquant.io.onnx.writer import ExportError
+from fxquant.program.onnx.attention import additive, attention, for_each_head
+from fxquant.program.onnx.nodes import BOOL, FLOAT, ExportError
+from fxquant.program.onnx.padding import padded
+from fxquant.program.onnx.windows import average_pool, counted_padding, max_pool_operands
+from fxquant.program.shapes import Window
 
 aten = torch.ops.aten
 opset: Any = opset21
@@ -42,15 +42,16 @@ def _is_lengths(x: Any) -> bool:
     return isinstance(x, list) and all(isinstance(n, int) for n in x)
 
 
-def _pad(self: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
-    amounts = [n if isinstance(n, int) else opset.Reshape(n, [1]) for n in pad]
+def _pad(self: Any, given: Any = None, mode: str = "constant", value: float | None = None) -> Any:
+    """`given` is the operator's `pad`. Under that name torch 2.10 checks its type, and fails on computed amounts."""
+    amounts = [n if isinstance(n, int) else opset.Reshape(n, [1]) for n in given]
     pairs = list(zip(amounts[0::2], amounts[1::2], strict=True))[::-1]
     fill = None if value is None or mode != "constant" else opset.CastLike(value, self)
     return padded(_op, self, len(self.shape), pairs, mode, fill)
 
 
-def _constant_pad(self: Any, pad: Sequence[int], value: float = 0.0) -> Any:
-    return _pad(self, pad, "constant", value)
+def _constant_pad(self: Any, given: Any = None, value: float = 0.0) -> Any:
+    return _pad(self, given, "constant", value)
 
 
 def _attention(

@@ -8,8 +8,8 @@ from torch import nn
 from fxquant.capture.structure import Assemble
 from fxquant.core.json_tensor import is_compressed, json_tensor
 from fxquant.core.torch_private.graphs import has_forward_hooks
+from fxquant.core.typed_json import expect, require
 from fxquant.io.saved import reference_modules
-from fxquant.io.saved.checks import expect, require
 from fxquant.io.saved.outputs import AssembleByName, write_output_class
 from fxquant.io.saved.torch_modules import read_torch_module, write_torch_module
 from fxquant.io.saved.values import TensorReader, TensorWriter, read_literal, write_literal

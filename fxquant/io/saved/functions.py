@@ -15,8 +15,8 @@ from fxquant.capture.in_place import AUGMENTED, augmented
 from fxquant.capture.structure import unpack_argument
 from fxquant.capture.symbolic.proxies import PACKING
 from fxquant.core.torch_private.operators import renamed_functions
+from fxquant.core.typed_json import require
 from fxquant.io.saved import allowed
-from fxquant.io.saved.checks import require
 from fxquant.passes.normalise.fold_batch_norm import require_matrix
 
 _OWN = {

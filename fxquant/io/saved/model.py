@@ -7,16 +7,18 @@ import torch
 from torch import nn
 
 from fxquant.backends.executor import check_backend
-from fxquant.capture.batches import CallForm
+from fxquant.capture.batches import CALL_FORM, CallForm
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.graphs import has_forward_hooks
+from fxquant.core.typed_json import Unfit, at, expect, expect_all, require, typed
 from fxquant.graph.edits import attribute, safe_name
 from fxquant.graph.facts import name_of
+from fxquant.graph.frozen import NodeRecord
+from fxquant.graph.meta import FRONTEND, PRESERVED, STAGE
 from fxquant.graph.model import Model
 from fxquant.io import container
 from fxquant.io.files import FileError, PathLike
 from fxquant.io.saved.attributes import read_attribute, write_attribute
-from fxquant.io.saved.checks import Unfit, at, expect, expect_all, require
 from fxquant.io.saved.nodes import read_graph, write_node
 from fxquant.io.saved.values import TensorReader, TensorWriter
 from fxquant.nn.region import Region
@@ -80,13 +82,13 @@ def _check_ready(model: Model) -> None:
 def _write_model(model: Model, tensors: TensorWriter) -> dict[str, Any]:
     require(not has_forward_hooks(model), "the model has a forward hook")
     nodes, attributes = [], {}
-    values = {name: getattr(model, name) for name in model.meta.get("preserved", ())}
+    values = {name: getattr(model, name) for name in PRESERVED.get(model) or ()}
     for name, value in values.items():
         with at(f"attribute {name!r}"):
             attributes[name] = write_attribute(value, name, tensors)
     for node in model.graph.nodes:
         with at(f"node {name_of(node)!r}"):
-            nodes.append(write_node(node))
+            nodes.append(write_node(NodeRecord.of(node)))
             if node.op in ("call_module", "get_attr") and (path := str(node.target)) not in values:
                 values[path] = attribute(model, path)
                 attributes[path] = write_attribute(values[path], path, tensors)
@@ -94,14 +96,14 @@ def _write_model(model: Model, tensors: TensorWriter) -> dict[str, Any]:
     _check_paths(values)
     read_graph(nodes, values)
     document = {"stage": _STAGES[model.stage], "nodes": nodes, "attributes": attributes}
-    return document | _write_meta(model.meta)
+    return document | _write_meta(model)
 
 
 def _read_model(document: dict[str, Any], tensors: TensorReader, backend: str | None) -> Model:
-    with at("its outline"):
+    with at("its top level"):
         meta, items = _read_meta(document), expect(list, document["nodes"])
         _check_paths(expect(dict, document["attributes"]))
-        require(document["attributes"].keys() >= set(meta["preserved"]), "a preserved attribute is missing")
+        require(document["attributes"].keys() >= set(meta[PRESERVED.key]), "a preserved attribute is missing")
     attributes = {}
     for path, data in document["attributes"].items():
         with at(f"attribute {path!r}"):
@@ -122,23 +124,21 @@ def _check_paths(paths: Iterable[str]) -> None:
     require(parents.isdisjoint(paths), "one attribute lies inside another")
 
 
-def _write_meta(meta: dict[str, Any]) -> dict[str, Any]:
-    data: dict[str, Any] = {"preserved": list(meta.get("preserved", ()))}
-    if form := meta.get("call_form"):
+def _write_meta(model: Model) -> dict[str, Any]:
+    data: dict[str, Any] = {"preserved": list(PRESERVED.get(model) or ())}
+    if form := CALL_FORM.get(model):
         data["example"] = {"positional": form.positional, "keywords": form.keywords, "first": form.first_kind}
-    if "frontend" in meta:
-        data["frontend"] = meta["frontend"]
+    if frontend := FRONTEND.get(model):
+        data["frontend"] = frontend
     return data
 
 
 def _read_meta(document: dict[str, Any]) -> dict[str, Any]:
     stage = {written: stage for stage, written in _STAGES.items()}[document["stage"]]
-    meta: dict[str, Any] = {"stage": stage, "preserved": expect_all(str, document["preserved"])}
+    meta: dict[str, Any] = {STAGE.key: stage, PRESERVED.key: expect_all(str, document["preserved"])}
     if (form := document.get("example")) is not None:
-        first = None if form["first"] is None else expect(str, form["first"])
-        meta["call_form"] = CallForm(
-            expect(int, form["positional"]), expect_all(str, form["keywords"]), first
-        )
+        fields = expect(int, form["positional"]), expect_all(str, form["keywords"])
+        meta[CALL_FORM.key] = CallForm(*fields, typed(str | None, form["first"]))
     if "frontend" in document:
-        meta["frontend"] = expect(str, document["frontend"])
+        meta[FRONTEND.key] = expect(str, document["frontend"])
     return meta

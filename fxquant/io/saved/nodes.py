@@ -1,9 +1,9 @@
-"""A graph as JSON. fx pastes names into generated code as they are, so each is checked to be only a name."""
+"""A graph's records as JSON. fx pastes names into generated code as they are, so each is checked to be only a name."""
 
 import keyword
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.fx.node import map_arg
 
 from fxquant.capture.changes import store_parts
 from fxquant.capture.structure import Assemble
-from fxquant.graph.facts import Facts, TensorInfo, facts, set_facts
-from fxquant.io.saved.checks import Unfit, at, expect, expect_all, require
+from fxquant.core.typed_json import Unfit, at, expect, expect_all, require
+from fxquant.graph.facts import Facts, TensorInfo, facts
+from fxquant.graph.frozen import NodeRecord, Reference
 from fxquant.io.saved.functions import check_arguments, find_function, function_name, is_method
 from fxquant.io.saved.values import read_literal, write_literal
 from fxquant.nn.region import Region
@@ -32,14 +33,14 @@ _NUMBERS = {"macs": int, "other_macs": int, "effect": bool, "kernel": bool}
 _TEXTS = ("folded", "fused", "notes")
 
 
-def write_node(node: Node) -> dict[str, Any]:
+def write_node(node: NodeRecord) -> dict[str, Any]:
     target = node.target
-    if node.op == "call_function" and (target := function_name(target)) is None:  # type: ignore[assignment]
+    if node.op == "call_function" and (target := function_name(target)) is None:
         raise Unfit(f"it calls {_described(node.target)}, which is not on the allow-list")
     data = {"name": node.name, "kind": _KINDS[node.op], "target": target, "args": write_literal(node.args)}
     if node.kwargs:
         data["kwargs"] = {name: write_literal(value) for name, value in node.kwargs.items()}
-    return data | {"facts": _write_facts(facts(node))}
+    return data | {"facts": _write_facts(node.facts)}
 
 
 def read_graph(items: list[Any], attributes: Mapping[str, Any]) -> Graph:
@@ -47,8 +48,9 @@ def read_graph(items: list[Any], attributes: Mapping[str, Any]) -> Graph:
     nodes: dict[str, Node] = {}
     for data in items:
         with at(f"node {_label(data)!r}"):
-            node = _read_node(data, graph, nodes, attributes)
-        nodes[node.name] = node
+            record = _read_node(data, nodes, attributes)
+            node = record.add_to(graph, nodes)
+            require(node.name == record.name, "its name is taken")
     outputs = graph.find_nodes(op="output")
     require(len(outputs) == 1 and outputs[0] is node, "its graph does not end in one output")
     for node in nodes.values():
@@ -87,7 +89,7 @@ def _label(data: Any) -> Any:
     return known.get("name") or data.get("name")
 
 
-def _read_node(data: Any, graph: Graph, nodes: dict[str, Node], attributes: Mapping[str, Any]) -> Node:
+def _read_node(data: Any, nodes: Container[str], attributes: Mapping[str, Any]) -> NodeRecord:
     name, op, target = _identifier(data["name"]), _OPS[data["kind"]], expect(str, data["target"])
     args = read_literal(expect(list, data["args"]), nodes)
     kwargs = {_identifier(k): read_literal(v, nodes) for k, v in expect(dict, data.get("kwargs", {})).items()}
@@ -103,17 +105,15 @@ def _read_node(data: Any, graph: Graph, nodes: dict[str, Node], attributes: Mapp
             require(isinstance(attributes[target], nn.Module) == (op == "call_module"), "it misuses a module")
         case "call_method":
             require(is_method(target), f"it calls the method {target!r}, which is not on the allow-list")
-            require(args and isinstance(args[0], Node), "it calls a method of a constant")
+            require(args and isinstance(args[0], Reference), "it calls a method of a constant")
         case "call_function":
             function = find_function(target)
             require(function is not None, f"it calls {target!r}, which is not on the allow-list")
             check_arguments(function, args, kwargs)
         case "output":
             require(len(args) == 1, "it does not return one value")
-    node = graph.create_node(op, target if function is None else function, args, kwargs, name)
-    require(node.name == name, "its name is taken")
-    set_facts(node, _read_facts(expect(dict, data.get("facts", {}))))
-    return node
+    known = _read_facts(expect(dict, data.get("facts", {})))
+    return NodeRecord(name, op, target if function is None else function, args, kwargs, known)
 
 
 def _identifier(name: Any) -> str:
@@ -142,7 +142,7 @@ def _read_facts(data: dict[str, Any]) -> Facts:
     fields: dict[str, Any] = {name: expect(kind, data.get(name, kind())) for name, kind in _NUMBERS.items()}
     fields |= {name: expect_all(str, data.get(name, [])) for name in _TEXTS}
     counts = fields["macs"], fields["other_macs"]
-    require(all(0 <= count < 2**63 for count in counts), "its count of multiply-adds is out of range")
+    require(min(counts) >= 0, "its count of multiply-adds is out of range")
     if (info := data.get("tensor")) is not None:
         shape, dtype = expect_all(int, info["shape"]), expect(torch.dtype, read_literal(info["dtype"]))
         fields["tensor"] = TensorInfo(shape, dtype, expect(bool, info["channels_last"]))

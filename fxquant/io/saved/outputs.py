@@ -11,7 +11,7 @@ from typing import Any
 
 from fxquant.capture.structure import Assemble
 from fxquant.core.output import Output
-from fxquant.io.saved.checks import expect, expect_all, require
+from fxquant.core.typed_json import expect, expect_all, require
 from fxquant.io.saved.values import read_literal, write_literal
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fxquant.core.qparams import ActivationQParams, WeightQParams
-from fxquant.io.saved.checks import expect, expect_all, require
+from fxquant.core.typed_json import expect, expect_all, require
 from fxquant.io.saved.torch_modules import read_torch_module, write_torch_module
 from fxquant.io.saved.values import TensorReader, TensorWriter
 from fxquant.nn import reference

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fxquant.core.typed_json import expect, require
 from fxquant.graph.edits import attribute
 from fxquant.io.saved import allowed
-from fxquant.io.saved.checks import expect, require
 from fxquant.io.saved.functions import find_function, function_name
 from fxquant.io.saved.values import TensorReader, TensorWriter, read_literal, write_literal
 from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d
@@ -81,8 +81,8 @@ def write_torch_module(module: nn.Module, path: str, tensors: TensorWriter) -> d
     data = _describe(module, path, tensors)
     with torch.device("meta"), _Uninitialised():
         rebuilt = _construct(data, len(data["tensors"]))
-    for (name, part), twin in zip(module.named_modules(), rebuilt.modules(), strict=True):
-        changed = _changed_settings(part, twin)
+    for (name, part), replica in zip(module.named_modules(), rebuilt.modules(), strict=True):
+        changed = _changed_settings(part, replica)
         require(
             not changed, f"its constructor cannot restore {name + '.' if name else ''}{', '.join(changed)}"
         )

@@ -2,17 +2,18 @@
 
 import math
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Node
 
 from fxquant.core.json_tensor import json_text
 from fxquant.core.json_text import parse_json
+from fxquant.core.typed_json import Unfit, expect, expect_all, require
+from fxquant.graph.frozen import Reference
 from fxquant.graph.sharing import ConstantPool
 from fxquant.io.container import MAX_HEADER_BYTES
-from fxquant.io.saved.checks import Unfit, expect, expect_all, require
 
 _DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
 complex64 complex128"""
@@ -27,7 +28,7 @@ def write_literal(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"constant": str(float(value))}
-    if isinstance(value, Node):
+    if isinstance(value, Reference):
         return {"node": value.name}
     if type(value) is tuple:
         return [write_literal(item) for item in value]
@@ -50,7 +51,8 @@ def write_literal(value: Any) -> Any:
     raise Unfit(f"it uses a {type(value).__name__}, which is not plain data")
 
 
-def read_literal(data: Any, nodes: dict[str, Node] | None = None) -> Any:
+def read_literal(data: Any, nodes: Container[str] = ()) -> Any:
+    """`nodes` are those that it may refer to."""
     if isinstance(data, list):
         return tuple(read_literal(item, nodes) for item in data)
     if not isinstance(data, dict):
@@ -59,8 +61,8 @@ def read_literal(data: Any, nodes: dict[str, Node] | None = None) -> Any:
     ((kind, content),) = data.items()
     match kind:
         case "node":
-            require(nodes and expect(str, content) in nodes, f"it reads {content!r} before that is computed")
-            return (nodes or {})[content]
+            require(expect(str, content) in nodes, f"it reads {content!r} before that is computed")
+            return Reference(content)
         case "constant":
             require(expect(str, content) in _CONSTANTS, f"there is no constant {content!r}")
             return _CONSTANTS[content]

@@ -21,7 +21,7 @@ def lower(reference: Model, backend: str) -> Model:
         for node in reference.graph.nodes
         if not is_rounding(node) and (node in units or not facts(node).kernel)
     }
-    stages = _stages(_live(needs), units)
+    stages = _partition(_live(needs), units)
     stage_of = {node: number for number, nodes in stages.items() for node in nodes}
     crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
 
@@ -29,7 +29,7 @@ def lower(reference: Model, backend: str) -> Model:
     new: dict[Node, Node] = {}
     regions: dict[str, nn.Module] = {}
     for number, nodes in sorted(stages.items()):
-        if number % 2 == 0:
+        if not _is_region(number):
             for node in nodes:
                 new[node] = graph.node_copy(node, new.__getitem__)
             continue
@@ -58,19 +58,30 @@ def _live(needs: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
     return {node: sources for node, sources in needs.items() if node in live}
 
 
-def _stages(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> dict[int, list[Node]]:
-    """Each node in the earliest stage it can run in. Even stages are torch ops; each odd one is a region."""
-    numbers: dict[Node, int] = {}
+def _is_region(stage: int) -> bool:
+    return stage % 2 == 1
+
+
+def _partition(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> dict[int, list[Node]]:
+    """The nodes of each stage. Stages run in the order of their numbers: torch ops, a region, torch ops, and so on.
+
+    Each node, in graph order, goes to the earliest stage of its own kind that comes no sooner than any of its
+    sources. So a new region begins only where a kernel needs a torch op that itself needs the region before, and
+    kernels on parallel branches share one. Nodes with side effects also keep their order, and the output comes last.
+    """
+    stage_of: dict[Node, int] = {}
     stages: dict[int, list[Node]] = defaultdict(list)
     last_effect = 0
     for node, sources in needs.items():
-        number = max((numbers[source] for source in sources), default=0)
-        if node.op == "output":
-            number = max(numbers.values(), default=0)
+        stage = max(
+            (stage_of[source] for source in (stage_of if node.op == "output" else sources)), default=0
+        )
         if facts(node).effect:
-            number = max(number, last_effect)
-        numbers[node] = number = number + (number % 2 != (node in units))
+            stage = max(stage, last_effect)
+        if _is_region(stage) != (node in units):
+            stage += 1
         if facts(node).effect:
-            last_effect = number
-        stages[number].append(node)
+            last_effect = stage
+        stage_of[node] = stage
+        stages[stage].append(node)
     return stages

@@ -10,25 +10,27 @@ from fxquant import steps
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of, shape_of, tensor_of
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, recognise
+from fxquant.graph.registry import call_of
 from fxquant.graph.sharing import ConstantPool
 from fxquant.nn.region import Region, StepNote
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
+from fxquant.ops.activations import Activation
 from fxquant.ops.arithmetic import Add
-from fxquant.ops.base import Operands
+from fxquant.ops.base import KernelCall, KernelOp, Operands
 from fxquant.ops.builder import StepBuilder
 from fxquant.passes.lowering.tighten import Draft, tighten
 from fxquant.passes.planning.patterns import residual_of
 from fxquant.program import dataflow
-from fxquant.program.program import Program, Quant, Step
+from fxquant.program.formats import Quant
+from fxquant.program.program import Program, Step
 
 
 @dataclass(frozen=True)
 class Unit:
     """One step, and the nodes that it stands for."""
 
-    call: Call
-    fused: tuple[Call, ...]
+    call: KernelCall
+    fused: tuple[KernelCall, ...]
     step: Step
     build: StepBuilder
 
@@ -48,7 +50,7 @@ def unrounded(node: Node) -> Node:
 
 def units_of(reference: Model) -> dict[Node, Unit]:
     """Each step, under the node that gives its result."""
-    calls = {node.name: recognise(node) for node in reference.graph.nodes if facts(node).kernel}
+    calls = {node.name: call_of(node, KernelOp) for node in reference.graph.nodes if facts(node).kernel}
     absorbed = {name for node in reference.graph.nodes for name in facts(node).fused}
     units = {}
     for name, call in calls.items():
@@ -58,7 +60,7 @@ def units_of(reference: Model) -> dict[Node, Unit]:
     return units
 
 
-def _unit(call: Call, fused: tuple[Call, ...]) -> Unit:
+def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
     build = StepBuilder(call.node)
     step, result = call.op.step(call, build), call.node
     if isinstance(step, steps.Layer):
@@ -72,8 +74,8 @@ def _unit(call: Call, fused: tuple[Call, ...]) -> Unit:
     for link in fused:
         if isinstance(link.op, Add):
             step = replace(step, inputs=(*step.inputs, build.value(residual_of(link, result))))
-        else:
-            step = replace(step, activation=link.op.activation(link))
+        elif isinstance(link.op, Activation):
+            step = replace(step, activation=link.op.activation(link))  # type: ignore[call-arg]
         result = link.node
     return Unit(call, fused, replace(step, output=result.name), build)
 

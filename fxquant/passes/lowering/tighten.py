@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from fxquant.graph.sharing import checksum
-from fxquant.program.program import Quant, Step
+from fxquant.program.formats import Quant
+from fxquant.program.program import Step
 from fxquant.program.sizes import Size
-from fxquant.steps import Conv, Convert, Layer, MaxPool, Pad, Upsample
+from fxquant.steps import Conv, Convert, Layer, Pad
 
 
 @dataclass
@@ -47,21 +48,10 @@ def _round_early(draft: Draft) -> None:
         quant = draft.formats.get(step.output)
         if quant is None or not (isinstance(step, Convert) or step.output in draft.commuting):
             continue
-        if quant.gain is None or _keeps_channels(step, quant.axis):
+        if quant.gain is None or step.mixing.keeps_channels(quant.axis):
             for name in step.inputs:
                 if name in private:
                     draft.formats.setdefault(name, quant)
-
-
-def _keeps_channels(step: Step, axis: int) -> bool:
-    """Whether `step` leaves the channels on `axis`, counted from the end, as they are."""
-    if isinstance(step, Pad):
-        return len(step.amounts) // 2 < -axis
-    if isinstance(step, MaxPool):
-        return len(step.kernel) < -axis
-    if isinstance(step, Upsample):
-        return len(step.size or step.scale_factor or ()) < -axis
-    return isinstance(step, Convert)
 
 
 def _drop_idle_converts(draft: Draft) -> None:

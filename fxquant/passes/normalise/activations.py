@@ -50,7 +50,7 @@ def _try_formulas_ending_at(result: Node, position: Mapping[Node, int]) -> None:
 
 
 def _is_elementwise(node: Node) -> bool:
-    is_known = call_of(node, Activation | Add | Sub | Mul | Div) is not None
+    is_known = call_of(node, (Activation, Add, Sub, Mul, Div)) is not None
     is_other = getattr(node.target, "overloadpacket", node.target) in _OTHER_STEPS and not facts(node).effect
     return (is_known or is_other) and is_float32(node) and bool(shape_of(node))
 

@@ -20,7 +20,7 @@ from fxquant.graph.model import Model
 from fxquant.graph.registry import calls_of, recognise
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import Unsupported
-from fxquant.ops.layer import LayerOp
+from fxquant.ops.layer import LayerOp, layer_call
 from fxquant.passes.normalise.activations import name_activations
 from fxquant.passes.normalise.attention import name_attention
 from fxquant.passes.normalise.norms import name_rms_norms
@@ -29,7 +29,7 @@ from fxquant.passes.normalise.norms import name_rms_norms
 def update_layer_settings(model: Model) -> None:
     for call in calls_of(model.graph, LayerOp):
         if call.module is not None:
-            call.op.update_settings(call.module)
+            call.op.update_settings(layer_call(call.node).module)
 
 
 def simplify_ops(model: Model) -> None:
@@ -72,8 +72,9 @@ def give_layers_modules(model: Model) -> None:
         set_attribute(model, path := paths.choose(wanted), module)
         respell(node, "call_module", path, *node.args)
     for call in copies:
+        own = shallow_module_copy(layer_call(call.node).module)
         call.node.target = paths.choose(str(call.node.target))
-        set_attribute(model, call.node.target, shallow_module_copy(call.module))
+        set_attribute(model, call.node.target, own)
 
 
 def _name_layer(node: Node, per_scope: Counter[str]) -> str:

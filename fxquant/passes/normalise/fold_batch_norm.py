@@ -8,9 +8,9 @@ from fxquant.graph.edits import bypass, constant_value, is_constant, remove_if_u
 from fxquant.graph.facts import facts, is_float32, name_of, record, tensor_of
 from fxquant.graph.matcher import match_chain
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, call_of, calls_of, recognise
+from fxquant.graph.registry import Call, call_of, calls_of
 from fxquant.ops.arithmetic import Add, Div, Mul, Sub
-from fxquant.ops.layer import LayerOp, set_weights
+from fxquant.ops.layer import LayerCall, LayerOp, layer_call, set_weights
 from fxquant.ops.linear import Linear
 from fxquant.ops.norms import BatchNorm
 from fxquant.passes.normalise.rank_checks import rely_on_ranks
@@ -22,7 +22,8 @@ _LARGEST = 1e4
 def fold_batch_norms(model: Model) -> None:
     """Needs each layer call to have a module of its own (`give_layers_modules`)."""
     for first in calls_of(model.graph, LayerOp):
-        while (layer := recognise(first.node)) and layer.module is not None:
+        while first.module is not None:
+            layer = layer_call(first.node)
             if norm := match_chain(layer, [NORM]).links.get(NORM.capture):
                 _fold(model, layer, norm, *norm.op.scale_and_shift(norm))
             elif found := _spelled_out_norm(layer):
@@ -31,10 +32,10 @@ def fold_batch_norms(model: Model) -> None:
                 break
 
 
-def _spelled_out_norm(layer: Call) -> tuple[Call, torch.Tensor, torch.Tensor] | None:
+def _spelled_out_norm(layer: LayerCall) -> tuple[Call, torch.Tensor, torch.Tensor] | None:
     """Arithmetic with one constant per channel, as in a frozen batch norm; with its scale and shift."""
     output, users = tensor_of(layer.node), list(layer.node.users)
-    call = call_of(users[0], Add | Sub | Mul | Div) if len(users) == 1 else None
+    call = call_of(users[0], (Add, Sub, Mul, Div)) if len(users) == 1 else None
     if output is None or call is None:
         return None
     other = residual_of(call, layer.node)
@@ -52,7 +53,7 @@ def _spelled_out_norm(layer: Call) -> tuple[Call, torch.Tensor, torch.Tensor] | 
     return (call, scale, shift) if is_modest else None
 
 
-def _fold(model: Model, layer: Call, norm: Call, scale: torch.Tensor, shift: torch.Tensor) -> None:
+def _fold(model: Model, layer: LayerCall, norm: Call, scale: torch.Tensor, shift: torch.Tensor) -> None:
     module, dtype = layer.module, layer.module.weight.dtype
     rows = (layer.op.rows(module) * scale[:, None]).to(dtype)
     bias = shift if module.bias is None else shift + module.bias.detach() * scale
@@ -70,7 +71,7 @@ def _fold(model: Model, layer: Call, norm: Call, scale: torch.Tensor, shift: tor
             remove_if_unused(node)
 
 
-def _insist_on_matrices(layer: Call) -> None:
+def _insist_on_matrices(layer: LayerCall) -> None:
     """With a third axis, the norm would run over another one than the linear's outputs."""
     source, graph = layer["input"], layer.node.graph
     if tensor_of(source) is None:

@@ -84,7 +84,7 @@ def _count(node: Node) -> int:
 
 def _hands_over(user: Node) -> bool:
     """The caller may write to an output, so each call needs a new one."""
-    is_view = call_of(user, View | Expand | Index) is not None and any(map(_hands_over, user.users))
+    is_view = call_of(user, (View, Expand, Index)) is not None and any(map(_hands_over, user.users))
     return is_view or user.op == "output" or facts(user).name == "output"
 
 

@@ -31,7 +31,7 @@ def make_padding_explicit(model: Model, *, every_mode: bool = False) -> None:
 
 
 def _rewrite_module(model: Model, call: Call, every_mode: bool) -> None:
-    conv = call.module
+    conv: Any = call.module
     rule = getattr(conv, "padding_rule", None) or conv.padding
     if type(conv) in CONVS and conv.padding_mode != "zeros" and (every_mode or isinstance(rule, str)):
         amounts = applied_padding(conv) if any(map(any, applied_padding(conv))) else []

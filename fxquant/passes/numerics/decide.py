@@ -10,11 +10,10 @@ from torch.fx import Node
 
 from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.facts import name_of, shape_of
-from fxquant.graph.registry import Call, recognise
 from fxquant.observers.presets import LEAST_SCALE
 from fxquant.observers.site import ObserverSite
-from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, Rounding
-from fxquant.passes.numerics.gains import Forecast, best_gain, forecast_for, predicted_errors
+from fxquant.ops.layer import LayerCall, layer_call
+from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.noise import Channels, Reader, channels_of, positions_in
 from fxquant.passes.numerics.operands import is_only_moved, peak_of
 from fxquant.passes.numerics.repeated_layers import (
@@ -24,6 +23,7 @@ from fxquant.passes.numerics.repeated_layers import (
     repeated_layers,
     share_means,
 )
+from fxquant.passes.numerics.smoothing import Forecast, best_gain, forecast_for, predicted_errors
 from fxquant.passes.numerics.taps import tap_coverage
 from fxquant.passes.planning.plan import Plan
 from fxquant.passes.planning.points import Point
@@ -36,8 +36,8 @@ SAFE_INPUT_ERROR = 10**-3.78
 """A linear is static if rounding its input errs by less than this share of its output's power."""
 LEAST_DYNAMIC_BENEFIT = 2.5
 """A dynamic range takes time, so it must divide that error by this much."""
-FEWEST_STEPS = {"linear": 3.0, "conv": 3.0}
-"""A static grid is ruined if nine in ten values lie within so many steps of zero. Convs gain less and pay more."""
+FEWEST_LEVELS = {"linear": 3.0, "conv": 3.0}
+"""A static grid is ruined if nine in ten values lie within so many levels of zero. Convs gain less and pay more."""
 
 _LEAST_PEAK = 255 * LEAST_SCALE
 """The default observers give smaller tensors too coarse a grid."""
@@ -79,12 +79,6 @@ def decide_layers(
         call = decider.calls[names[0]]
         share_means(layers, names, call.op.rows(call.module).shape[1])
     return decider.decisions
-
-
-def layer_call(node: Node) -> Call:
-    call = recognise(node)
-    assert call is not None
-    return call
 
 
 @dataclass(frozen=True)
@@ -196,13 +190,13 @@ class _Decider:
         benefit = LEAST_COSTLY_BENEFIT if is_only_moved(self.nodes[point.value]) else LEAST_BENEFIT
         return best_gain(known.channels, known.readers, dynamic, benefit)
 
-    def _choose_mode(self, call: Call, point: Point, known: _Input, static: Forecast) -> LayerChoice:
+    def _choose_mode(self, call: LayerCall, point: Point, known: _Input, static: Forecast) -> LayerChoice:
         site, channels = self.sites[point.name], known.channels
         assert channels is not None
         is_linear = call.op.can_be_dynamic_by_default
         gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
-        step = float(channels.static_step(gain) / gain.median())
-        is_ruined = _bulk_magnitude(site) < FEWEST_STEPS["linear" if is_linear else "conv"] * step
+        scale = float(channels.static_scale(gain) / gain.median())
+        is_ruined = _bulk_magnitude(site) < FEWEST_LEVELS["linear" if is_linear else "conv"] * scale
         if is_ruined and not is_linear:
             return LayerChoice("dynamic", _OUTLIERS, static.gain)
         if is_linear and (is_ruined or static.input_error > SAFE_INPUT_ERROR):
@@ -224,7 +218,7 @@ class _Decider:
         self, point: Point, names: list[str], grid: ActivationQParams | None, gain: torch.Tensor | None
     ) -> None:
         if static := tuple(name for name in names if self.decisions.layers[name].mode == "static"):
-            self.decisions.roundings[point.name] = Rounding(point, grid, static, gain)
+            self.decisions.roundings[point.name] = RoundingChoice(point, grid, static, gain)
 
 
 def _rows_seen(site: ObserverSite) -> int:
@@ -244,7 +238,7 @@ def _bulk_magnitude(site: ObserverSite) -> float:
     return float(distribution.edges()[2 + below.searchsorted(0.9 * below[-1])]) if below[-1] else math.inf
 
 
-def _column_means(call: Call, site: ObserverSite, has_outliers: bool) -> torch.Tensor:
+def _column_means(call: LayerCall, site: ObserverSite, has_outliers: bool) -> torch.Tensor:
     """Each mean is shrunk by the part of it that may be chance, or the work of one stray sample."""
     seen, shape = site.channels, shape_of(call["input"])
     draws = seen.count / (positions_in(shape, call.op.channel_axis(call.module)) if has_outliers else 1)

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from fxquant.core.qparams import ActivationQParams, WeightQParams
+from fxquant.graph.meta import Meta
 from fxquant.passes.planning.points import Point
 
 
@@ -30,7 +31,7 @@ KEPT_IN_FLOAT = LayerChoice("float", "its config at conversion is None")
 
 
 @dataclass(frozen=True)
-class Rounding:
+class RoundingChoice:
     point: Point
     qparams: ActivationQParams | None
     """None if the model was never calibrated."""
@@ -43,7 +44,7 @@ class Decisions:
     """Keyed by the graph's node names, except `roundings`, which is keyed by the points' names."""
 
     layers: dict[str, LayerChoice] = field(default_factory=dict)
-    roundings: dict[str, Rounding] = field(default_factory=dict)
+    roundings: dict[str, RoundingChoice] = field(default_factory=dict)
     headroom: dict[str, float] = field(default_factory=dict)
     """By the points' names too: the factor by which a range may exceed all that was seen."""
     notes: dict[str, str] = field(default_factory=dict)
@@ -61,3 +62,7 @@ class Decisions:
             if (readers := tuple(reader for reader in rounding.readers if reader not in names))
         }
         return replace(self, layers=layers, roundings=roundings, notes=dict(self.notes))
+
+
+DECIDED = Meta[Decisions]("decided")
+"""Left on a prepared model by the accurate recipe, in place of what conversion would decide."""

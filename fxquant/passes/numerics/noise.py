@@ -1,5 +1,10 @@
 """Predicts the error that rounding adds to a layer's output, from channel statistics and weights alone.
 
+Rounding to a grid of scale s adds uniform noise of power s**2 / 12 to each value that is not exactly zero. The noise
+of different inputs is taken as independent, so an output gets the sum of their powers times its squared weights;
+rounding the weights does the same with the roles swapped. An input's own power is its variance plus a sixteenth of
+its squared mean, as a constant part of an output says little but is not worth nothing.
+
 Errors are shares of each output channel's power, averaged over the channels, so they do not change when
 a channel is rescaled; but see `RowSample`. Gains come as (candidates, channels), and errors as one number per
 candidate.
@@ -13,9 +18,9 @@ from typing import Self
 import torch
 
 from fxquant.core.qparams import ActivationQParams
-from fxquant.graph.registry import Call
 from fxquant.observers.site import ObserverSite
 from fxquant.observers.statistics import ChannelStatistics
+from fxquant.ops.layer import LayerCall
 
 TINY = 1e-100
 _SAMPLED_ROWS = 64
@@ -53,23 +58,20 @@ class Channels:
         """
         low, high, mean = seen.minimum.double(), seen.maximum.double(), seen.mean.double()
         power, peak = seen.mean_square.double(), torch.maximum(high, -low)
-        # A channel whose power lies in a few spikes, or that was seen on few samples, may go much further.
-        # Neighbouring positions rise together, so they count for less.
-        spikes = seen.count * power / peak.square().clamp(min=TINY) / math.sqrt(positions)
-        samples = (seen.count / positions).clamp(min=1)
-        room = peak * (3 / samples.sqrt() + 4 / spikes.square() + 16 / seen.count)
-        room = torch.where(spikes > 0, room, math.inf)
+        spikes = seen.count * power / peak.square().clamp(min=TINY)
+        room = torch.where(spikes > 0, peak * _unseen_share(seen.count, spikes, positions), math.inf)
         least, greatest = headroom * min(float(low.min()), 0), headroom * max(float(high.max()), 0)
         if grid is not None:
             # Its short side is no limit: what the large channels' grid drops there may be all of a small one.
             reach = max(grid.zero_point - grid.qmin, grid.qmax - grid.zero_point) * grid.scale
             least, greatest = max(least, -reach), min(greatest, reach)
+        # Half of a rectified normal is not zero, and its mean**2 / power is 1 / pi: a factor of 1.6, rounded up.
         inexact = torch.where(low >= 0, (1.7 * mean.square() / power.clamp(min=TINY)).clamp(max=1), 1.0)
         variance = (power - mean.square()).clamp(min=0) + power.mean() / seen.count.clamp(min=1)
         limits = (low - room).clamp(least, 0), (high + room).clamp(0, greatest)
         return cls(*limits, mean, variance, inexact, torch.stack((high - mean, mean - low)))
 
-    def read_by(self, calls: Sequence[Call], headroom: float) -> Self:
+    def read_by(self, calls: Sequence[LayerCall], headroom: float) -> Self:
         """Without the room in which a channel would move these layers' outputs more than any was seen to.
 
         A channel that is seldom active shows its size only by its weights: where they are large, it is small.
@@ -93,10 +95,10 @@ class Channels:
         width = self.mean.abs() + _TYPICAL_PEAK * self.variance.sqrt()
         return width.maximum(self.width / 16)
 
-    def static_step(self, gains: torch.Tensor) -> torch.Tensor:
+    def static_scale(self, gains: torch.Tensor) -> torch.Tensor:
         return ((gains * self.high).amax(-1) - (gains * self.low).amin(-1)) / 255
 
-    def dynamic_step(self, gains: torch.Tensor) -> torch.Tensor:
+    def dynamic_scale(self, gains: torch.Tensor) -> torch.Tensor:
         """Its root mean square. A channel widens only the tokens in which it spikes, which its variance counts."""
         spikes = _TYPICAL_SPIKE * self.reach
         chance = (self.variance / spikes.square().sum(0).clamp(min=TINY)).clamp(max=1)
@@ -110,11 +112,27 @@ class Channels:
 
     def grid(self, gain: torch.Tensor) -> ActivationQParams:
         """The grid that holds every channel's range after `gain`."""
-        scale = float(self.static_step(gain).float())
+        scale = float(self.static_scale(gain).float())
         return ActivationQParams(scale, min(round(-float((gain * self.low).min()) / scale), 255))
 
 
-def _column_norms(call: Call, channels: int) -> torch.Tensor:
+def _unseen_share(count: torch.Tensor, spikes: torch.Tensor, positions: int) -> torch.Tensor:
+    """By what share of its peak a channel may exceed the range that `count` values showed.
+
+    Each term covers one way of having seen too little, and its form follows from that. The factors 3, 4 and 16 are
+    chosen margins. They err on the wide side, as a wider range costs a little precision and clipping costs a lot.
+
+    - Few samples. The positions of one sample rise and fall together, so its peak is one draw, and an estimate from
+      n draws is off by 1 / sqrt(n) of their spread. The room is a whole peak at 9 samples, and 30 % at 100.
+    - Few spikes. `spikes` values of the peak's size would hold all the channel's power. Neighbours spike
+      together, so only one in sqrt(positions) counts. With two such spikes the room is a whole peak; with 20 it is 1 %.
+    - Few values, as after a global pool. The next one exceeds all that were seen with a chance of 1 / count.
+    """
+    samples, spikes = (count / positions).clamp(min=1), spikes / math.sqrt(positions)
+    return 3 / samples.sqrt() + 4 / spikes.square() + 16 / count
+
+
+def _column_norms(call: LayerCall, channels: int) -> torch.Tensor:
     rows, groups = call.op.rows(call.module), call.op.groups(call.module)
     by_channel = rows.reshape(groups, len(rows) // groups, -1).square().sum(1).view(channels, -1)
     return by_channel.sum(1).cpu().double().sqrt()
@@ -155,7 +173,7 @@ class RowSample:
     reaches every channel through the next norm. So those rows are always taken, and are not excused for being loud.
     """
 
-    def __init__(self, call: Call, count: int) -> None:
+    def __init__(self, call: LayerCall, count: int) -> None:
         rows, self._is_linear = call.op.rows(call.module), call.module.weight.dim() == 2
         every = torch.arange(len(rows), device=rows.device).view(call.op.groups(call.module), -1)
         self.indices = every[:, :: math.ceil(every.shape[1] / count)]
@@ -180,7 +198,7 @@ class RowSample:
 class Reader:
     """What a layer's weight makes of errors in its input, and in itself."""
 
-    def __init__(self, call: Call, bits: int, channels: Channels) -> None:
+    def __init__(self, call: LayerCall, bits: int, channels: Channels) -> None:
         groups, self.channels = call.op.groups(call.module), channels
         rows, power = call.op.rows(call.module), channels.variance + channels.mean.square() / 16
         rows = rows.reshape(groups, len(rows) // groups, len(power) // groups, -1)
@@ -188,17 +206,17 @@ class Reader:
         sample = RowSample(call, _SAMPLED_ROWS)
         squares = rows.flatten(0, 1)[sample.indices].cpu().double().square()
         importance = sample.importance((squares.sum(3) @ power.view(groups, -1, 1))[..., 0])[..., None]
-        self._step_squares = squares.amax(3) * importance * (rows.shape[3] / (2 ** (bits - 1) - 1) ** 2)
+        self._scale_squares = squares.amax(3) * importance * (rows.shape[3] / (2 ** (bits - 1) - 1) ** 2)
 
-    def input_error(self, gains: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    def input_error(self, gains: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         known = self.channels
-        noise = known.inexact * (steps[:, None] / gains).square() / 12
+        noise = known.inexact * (scales[:, None] / gains).square() / 12
         noise = noise.minimum(known.variance + known.mean.square())
         return noise @ self.column_power
 
     def weight_error(self, gains: torch.Tensor) -> torch.Tensor:
         """Bias correction takes away the part that is due to the input's mean."""
-        squares = gains.square().unflatten(1, (len(self._step_squares), 1, -1))
-        steps = torch.stack([(self._step_squares / square).amax(2).sum(1) for square in squares])
+        squares = gains.square().unflatten(1, (len(self._scale_squares), 1, -1))
+        scales = torch.stack([(self._scale_squares / square).amax(2).sum(1) for square in squares])
         power = (squares * self.channels.variance.view(squares.shape[1:])).sum((2, 3))
-        return (steps * power).mean(1) / 12
+        return (scales * power).mean(1) / 12

@@ -6,27 +6,32 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from fxquant.graph.facts import shape_of
-from fxquant.graph.registry import recognise
+from fxquant.graph.facts import facts, shape_of
+from fxquant.graph.registry import call_of
 from fxquant.observers.site import ObserverSite
-from fxquant.ops.base import Operands
-from fxquant.passes.numerics.decisions import Decisions, Rounding
-from fxquant.passes.numerics.gains import bounded
+from fxquant.ops.base import KernelCall, KernelOp, Operands
+from fxquant.ops.versions import is_addition
+from fxquant.passes.numerics.decisions import Decisions, RoundingChoice
 from fxquant.passes.numerics.noise import channels_of
+from fxquant.passes.numerics.smoothing import bounded
 from fxquant.passes.planning.plan import Plan
 from fxquant.passes.planning.points import Point
 
 COARSEST_OPERAND = 2.0
-"""An op reads an operand rounded if that errs by at most this many steps of the grid that its result meets."""
+"""An op reads an operand rounded if that errs by at most this many levels of the grid that its result meets."""
 
-_ELEMENTWISE = ("add", "sub", "mul")
-_SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "pad", "upsample")
+
+def _known_call(node: Node) -> KernelCall | None:
+    """An added op counts only where it has a kernel, so that older plans lead to the decisions that they did."""
+    call = call_of(node, KernelOp)
+    return None if call is None or (is_addition(call.op) and not facts(node).kernel) else call
 
 
 def is_only_moved(node: Node) -> bool:
     """Whether `node` is a view or a join, above which a rounding with a gain cannot be moved."""
-    while (call := recognise(node)) and call.op.operands is Operands.COMMUTE:
-        if call.op.name not in _SPATIAL:
+    while (call := _known_call(node)) and call.op.operands is Operands.COMMUTE:
+        mixing = call.op.mixing(call)
+        if call.op.is_view or "input" not in call.args or (mixing and not mixing.slides):
             return True
         node = call["input"]
     return False
@@ -38,19 +43,19 @@ def round_operands(
     """Add the other readers to the layers' roundings, and the roundings that only such readers need."""
     peaks = {point.value: peak_of(sites[point.name]) for point in plan.points}
     points = {point.name: point for point in plan.points}
-    # For each point, the step of the finest grid that its value meets, there or later, in the value's units.
+    # For each point, the scale of the finest grid that its value meets, there or later, in the value's units.
     # It is one number, or one per channel.
     finest: dict[str, torch.Tensor] = {}
     roundings = []
 
-    def step_met(point: Point, reader: str) -> torch.Tensor:
+    def scale_met(point: Point, reader: str) -> torch.Tensor:
         later = points[point.readers[reader]]
-        step = finest[later.name] / _error_gain(nodes[reader], nodes[point.value], peaks)
-        return step if _keeps_channels(point, nodes[reader], later, nodes) else step.min()
+        scale = finest[later.name] / _error_gain(nodes[reader], nodes[point.value], peaks)
+        return scale if _same_channels(point, nodes[reader], later, nodes) else scale.min()
 
     for point in reversed(plan.points):
         site, rounding = sites[point.name], decisions.roundings.get(point.name)
-        met = {reader: step_met(point, reader) for reader in point.readers}
+        met = {reader: scale_met(point, reader) for reader in point.readers}
         if not point.layers and met and site.has_range:
             rounding = _own_rounding(point, nodes, site, met)
         finest[point.name] = torch.zeros((), dtype=torch.float64, device="cpu")
@@ -60,7 +65,7 @@ def round_operands(
                 decisions.notes.update(dict.fromkeys(refusing, note))
                 finest[point.name] = torch.stack(torch.broadcast_tensors(*met.values())).amin(0)
             else:
-                finest[point.name] = _step(rounding)
+                finest[point.name] = _scale(rounding)
                 rounding = replace(rounding, readers=(*rounding.readers, *met))
         if rounding and rounding.readers:
             roundings.append(rounding)
@@ -70,43 +75,40 @@ def round_operands(
 
 def _own_rounding(
     point: Point, nodes: Mapping[str, Node], site: ObserverSite, met: Mapping[str, torch.Tensor]
-) -> Rounding:
+) -> RoundingChoice:
     """For a value that no layer reads. It is evened out if the values that it leads to are."""
     grid = site.qparams()
-    meets_gains = point.scheme.tunable and any(step.dim() for step in met.values())
+    meets_gains = point.scheme.tunable and any(scale.dim() for scale in met.values())
     if meets_gains and (channels := channels_of(site, shape_of(nodes[point.value]), grid)):
         gain = bounded(1 / channels.width).float()
-        return Rounding(point, channels.grid(gain), (), gain)
-    return Rounding(point, grid, ())
+        return RoundingChoice(point, channels.grid(gain), (), gain)
+    return RoundingChoice(point, grid, ())
 
 
-def _step(rounding: Rounding) -> torch.Tensor:
+def _scale(rounding: RoundingChoice) -> torch.Tensor:
     assert rounding.qparams is not None
-    step = torch.tensor(rounding.qparams.scale, dtype=torch.float64, device="cpu")
-    return step if rounding.gain is None else step / rounding.gain
+    scale = torch.tensor(rounding.qparams.scale, dtype=torch.float64, device="cpu")
+    return scale if rounding.gain is None else scale / rounding.gain
 
 
-def _refusing(rounding: Rounding, met: Mapping[str, torch.Tensor]) -> list[str]:
-    own = _step(rounding)
-    return [name for name, step in met.items() if not (own / step).square().mean() <= COARSEST_OPERAND**2]
+def _refusing(rounding: RoundingChoice, met: Mapping[str, torch.Tensor]) -> list[str]:
+    own = _scale(rounding)
+    return [name for name, scale in met.items() if not (own / scale).square().mean() <= COARSEST_OPERAND**2]
 
 
-def _keeps_channels(point: Point, reader: Node, later: Point, nodes: Mapping[str, Node]) -> bool:
+def _same_channels(point: Point, reader: Node, later: Point, nodes: Mapping[str, Node]) -> bool:
     """Whether each channel of `point` flows into the same channel of `later`, and into no other."""
     axis, node = point.channel_axis, nodes[later.value]
     if axis is None or axis != later.channel_axis:
         return False
     rank, width = len(shape_of(node)), shape_of(node)[axis]
-    while (call := recognise(node)) and len(shape_of(node)) == rank and shape_of(node)[axis] == width:
+    while (call := _known_call(node)) and len(shape_of(node)) == rank and shape_of(node)[axis] == width:
+        mixing = call.op.mixing(call)
+        if call.op.is_view or not mixing or not (mixing.axes == () or (mixing.slides and axis == 1 - rank)):
+            break
         if node is reader:
             source = shape_of(nodes[point.value])
-            is_spatial = call.op.name in _SPATIAL and axis == 1 - rank
-            return (call.op.name in _ELEMENTWISE or is_spatial) and (len(source), source[axis]) == (
-                rank,
-                width,
-            )
-        if call.op.name != "activation" and not (call.op.name in _SPATIAL and axis == 1 - rank):
-            break
+            return (len(source), source[axis]) == (rank, width)
         node = call["input"]
     return False
 
@@ -118,7 +120,7 @@ def peak_of(site: ObserverSite) -> float:
 
 
 def _error_gain(reader: Node, operand: Node, peaks: Mapping[str, float]) -> float:
-    call = recognise(reader)
+    call = _known_call(reader)
     assert call is not None
     gain = call.op.error_gain(call, operand, lambda node: peaks.get(node.name, float("inf")))
     return max(gain, torch.finfo(torch.float32).tiny)
@@ -142,7 +144,7 @@ def _share_grids(decisions: Decisions, nodes: Mapping[str, Node]) -> None:
 
 def _only_moves(node: Node, reader: str) -> bool:
     """Whether every value in `node` is one that `reader` read."""
-    while (call := recognise(node)) and call.op.operands is Operands.COMMUTE and call.op.keeps_range(call):
+    while (call := _known_call(node)) and call.op.operands is Operands.COMMUTE and call.op.keeps_range(call):
         if node.name == reader:
             return True
         node = call["input"]

@@ -10,8 +10,8 @@ from fxquant.core.errors import ConfigError
 from fxquant.core.layouts import per_column
 from fxquant.core.qparams import WeightQParams
 from fxquant.graph.facts import name_of, shape_of
-from fxquant.graph.registry import Call
 from fxquant.observers.weights import weight_qparams
+from fxquant.ops.layer import LayerCall
 from fxquant.passes.numerics.balanced_rounding import balanced_values
 from fxquant.passes.numerics.decisions import LayerChoice
 
@@ -19,7 +19,7 @@ _LARGEST_BIAS = 2.0**30
 """In steps of the sum. Runtimes that add the bias in int32 keep the other half for the products."""
 
 
-def over_gain(call: Call, gain: torch.Tensor | None) -> torch.Tensor:
+def over_gain(call: LayerCall, gain: torch.Tensor | None) -> torch.Tensor:
     """The rows that the kernel multiplies with an input that has been scaled by `gain`."""
     rows = call.op.rows(call.module)
     if gain is None:
@@ -29,7 +29,9 @@ def over_gain(call: Call, gain: torch.Tensor | None) -> torch.Tensor:
     return (by_channel / gain.to(rows).view(groups, 1, -1, 1)).view(rows.shape)
 
 
-def weight_grid(call: Call, scheme: Scheme, rows: torch.Tensor, input_scale: float | None) -> WeightQParams:
+def weight_grid(
+    call: LayerCall, scheme: Scheme, rows: torch.Tensor, input_scale: float | None
+) -> WeightQParams:
     """`input_scale` is that of a static layer's input."""
     op, module = call.op, call.module
     try:
@@ -42,7 +44,7 @@ def weight_grid(call: Call, scheme: Scheme, rows: torch.Tensor, input_scale: flo
     return replace(grid, scale=grid.scale.maximum(least))
 
 
-def correctable_rows(call: Call) -> torch.Tensor:
+def correctable_rows(call: LayerCall) -> torch.Tensor:
     """The output channels whose bias may be corrected, as bools.
 
     A token of zeros, such as padding, must still give zeros where it did: a later norm would blow up the rest.
@@ -55,7 +57,7 @@ def correctable_rows(call: Call) -> torch.Tensor:
 
 
 def reference_layer(
-    call: Call, scheme: Scheme, choice: LayerChoice, input_scale: float | None = None
+    call: LayerCall, scheme: Scheme, choice: LayerChoice, input_scale: float | None = None
 ) -> nn.Module:
     op, module, gain = call.op, call.module, choice.input_gain
     rows, groups = over_gain(call, gain), op.groups(module)

@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 
 from fxquant.graph.facts import facts
-from fxquant.graph.registry import Call
 from fxquant.graph.sharing import checksum
+from fxquant.ops.layer import LayerCall
 from fxquant.passes.numerics.decisions import LayerChoice
-from fxquant.passes.numerics.gains import bounded
+from fxquant.passes.numerics.smoothing import bounded
 
 Gain = torch.Tensor | None
 ErrorOf = Callable[[torch.Tensor], torch.Tensor]
@@ -28,7 +28,7 @@ _MOST_BIAS_SHARE = 0.1
 """Each call keeps its own corrected bias while all of those take less than this share of the weight's bytes."""
 
 
-def repeated_layers(calls: Mapping[str, Call]) -> list[list[str]]:
+def repeated_layers(calls: Mapping[str, LayerCall]) -> list[list[str]]:
     """Each group of two or more calls that have one weight.
 
     Folding a norm or a transpose gives every call a copy, so equal copies at one place in the model count too.

@@ -11,24 +11,26 @@ from fxquant.core.errors import FxQuantWarning
 from fxquant.graph.edits import PathChooser, bypass, module_of, safe_name
 from fxquant.graph.facts import add_notes, name_of, record
 from fxquant.graph.model import Model
-from fxquant.graph.registry import recognise
+from fxquant.graph.registry import call_of
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.site import ObserverSite
+from fxquant.ops.embedding import Embedding
+from fxquant.ops.layer import layer_call
 from fxquant.passes.numerics.decide import decide_layers
-from fxquant.passes.numerics.decisions import Decisions
+from fxquant.passes.numerics.decisions import DECIDED, Decisions
 from fxquant.passes.numerics.operands import round_operands
 from fxquant.passes.numerics.quantize_weights import reference_layer
 from fxquant.passes.planning.insert_observers import interpose
-from fxquant.passes.planning.plan import Plan
+from fxquant.passes.planning.plan import PLAN, Plan
 
 
 def to_reference(prepared: Model, keep_float: frozenset[str] = frozenset()) -> Model:
     """`keep_float` holds the graph's names for layers to leave in float."""
     model, sites = without_observers(prepared)
-    plan = prepared.meta["plan"]
+    plan = PLAN.of(prepared)
     nodes = {node.name: node for node in model.graph.nodes}
     # The accurate recipe leaves its own choices for the layers.
-    decided = model.meta.pop("decided", None) or decide_layers(plan, nodes, sites, keep_float)
+    decided = DECIDED.pop(model) or decide_layers(plan, nodes, sites, keep_float)
     decisions = decided.with_float_layers(keep_float)
     round_operands(decisions, plan, nodes, sites)
     warn_of_gaps(decisions)
@@ -64,8 +66,7 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
         for reader in rounding.readers
     }
     for name, choice in decisions.layers.items():
-        call, scheme = recognise(nodes[name]), plan.groups[name].scheme
-        assert call is not None
+        call, scheme = layer_call(nodes[name]), plan.groups[name].scheme
         refined = choice.refined_by and f"refined by {', '.join(choice.refined_by)}"
         add_notes(call.node, *(note for note in (choice.reason, refined) if note))
         if choice.mode != "float":
@@ -74,9 +75,9 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
             dynamic = DynamicRounding(call.op.channel_axis(call.module), scheme.input_qmax, choice.input_gain)
             insert(dynamic, f"{name_of(call.node)}:in", call["input"], [call.node])
     for name, table_scheme in plan.tables.items():
-        call = recognise(nodes[name])
-        assert call is not None
-        modules[str(call.node.target)] = call.op.reference_module(call, table_scheme.weight)
+        table = call_of(nodes[name], Embedding)
+        assert table is not None
+        modules[str(table.node.target)] = table.op.reference_module(table, table_scheme.weight)
     for name, rounding in decisions.roundings.items():
         static = StaticRounding(name, rounding.qparams, rounding.gain, rounding.point.channel_axis)
         insert(static, name, nodes[rounding.point.value], [nodes[reader] for reader in rounding.readers])
@@ -85,7 +86,7 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
     for node in nodes.values():
         record(node, origin=None)  # it mentions the user's classes, which a converted model must not need
     reference = model.derive(model.graph, "reference", modules)
-    del reference.meta["plan"]
+    PLAN.pop(reference)
     return reference
 
 

@@ -8,10 +8,11 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from fxquant.graph.edits import PathChooser, place_after, safe_name, set_attribute
-from fxquant.graph.facts import add_notes, facts, record, tensor_of
+from fxquant.graph.facts import facts, record, tensor_of
+from fxquant.graph.meta import STAGE
 from fxquant.graph.model import Model
 from fxquant.observers.site import ObserverSite
-from fxquant.passes.planning.plan import Plan
+from fxquant.passes.planning.plan import Plan, record_plan
 from fxquant.passes.planning.points import Point
 
 
@@ -25,9 +26,7 @@ def insert_observers(
 ) -> None:
     """Insert `make(point)` between each point's value and its readers, and record the plan on the model."""
     nodes = {node.name: node for node in model.graph.nodes}
-    for name, node in nodes.items():
-        record(node, kernel=name in plan.kernels, fused=plan.fused.get(name, ()))
-        add_notes(node, *plan.notes.get(name, ()))
+    record_plan(model, plan)
     paths = PathChooser.around(model.graph)
     folder = paths.choose("observers")
     names = PathChooser()
@@ -37,7 +36,7 @@ def insert_observers(
         set_attribute(model, path, site)
         readers = [nodes[name] for name in (*point.layers, *point.readers)]
         interpose(model.graph, path, point.name, nodes[point.value], readers)
-    model.meta.update(stage="prepared", plan=plan)
+    STAGE.set(model, "prepared")
 
 
 def interpose(graph: Graph, path: str, name: str, value: Node, readers: list[Node]) -> Node:

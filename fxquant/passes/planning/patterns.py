@@ -10,11 +10,12 @@ from fxquant.graph.matcher import Link, Match
 from fxquant.graph.registry import Call
 from fxquant.ops.activations import Activation
 from fxquant.ops.arithmetic import Add
+from fxquant.ops.base import KernelCall
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.norms import BatchNorm
 
 
-def refusal(call: Call, attempt: Callable[..., Any] | None = None) -> str | None:
+def refusal(call: KernelCall, attempt: Callable[..., Any] | None = None) -> str | None:
     """Why `call` has no kernel step (or why `attempt(call)` fails), or None."""
     try:
         attempt(call) if attempt else call.op.step(call, StepBuilder(call.node))
@@ -28,7 +29,7 @@ def residual_of(add: Call, result: Node) -> Any:
     return add["other"] if add["input"] is result else add["input"]
 
 
-def _norm_objection(match: Match, norm: Call) -> str | None:
+def _norm_objection(match: Match, norm: Call[BatchNorm]) -> str | None:
     layer, output = match.root, tensor_of(match.last)
     if reason := refusal(norm, norm.op.scale_and_shift):
         return reason
@@ -38,7 +39,7 @@ def _norm_objection(match: Match, norm: Call) -> str | None:
     return None
 
 
-def _add_objection(match: Match, add: Call) -> str | None:
+def _add_objection(match: Match, add: KernelCall) -> str | None:
     residual, output = residual_of(add, match.last), tensor_of(match.last)
     if residual is match.last:
         return "it adds the layer's result to itself"

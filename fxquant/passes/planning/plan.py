@@ -1,26 +1,24 @@
 """Planning: which nodes run in kernels, which are fused, and where values are observed. It edits nothing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
 from fxquant.config.scheme import Scheme
 from fxquant.graph.edits import is_constant
-from fxquant.graph.facts import facts, is_float32, name_of, tensor_of
+from fxquant.graph.facts import add_notes, facts, is_float32, name_of, record, tensor_of
 from fxquant.graph.matcher import Link, Match, match_chain
+from fxquant.graph.meta import Meta
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, recognise
-from fxquant.ops.arithmetic import Add, Mul, Sub
-from fxquant.ops.base import KernelOp
+from fxquant.graph.registry import call_of
+from fxquant.ops.base import KernelCall, KernelOp
 from fxquant.ops.embedding import Embedding
 from fxquant.ops.layer import LayerOp
-from fxquant.ops.norms import BatchNorm
 from fxquant.passes.planning.patterns import ACTIVATION, NORM, RESIDUAL, refusal
 from fxquant.passes.planning.points import Point, place_points
 
-_ELEMENTWISE = (Add, BatchNorm, Mul, Sub)
 _SET_TO_FLOAT = "its config is None"
 
 
@@ -46,17 +44,29 @@ class Plan:
     """The embeddings to quantize."""
 
 
-def make_plan(model: Model, schemes: Mapping[str, Scheme | None]) -> Plan:
-    """`schemes` is keyed by the names of the nodes' origins."""
+PLAN = Meta[Plan]("plan")
+
+
+def record_plan(model: Model, plan: Plan) -> None:
+    for node in model.graph.nodes:
+        record(node, kernel=node.name in plan.kernels, fused=plan.fused.get(node.name, ()))
+        add_notes(node, *plan.notes.get(node.name, ()))
+    PLAN.set(model, plan)
+
+
+def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Container[str] = ()) -> Plan:
+    """`schemes` is keyed by the names of the nodes' origins. The calls named in `uncovered` stay in float."""
     notes: dict[str, list[str]] = defaultdict(list)
     scheme_of = {
         node: schemes.get(origin.name) for node in model.graph.nodes if (origin := facts(node).origin)
     }
-    calls: dict[Node, Call] = {}
+    calls: dict[Node, KernelCall] = {}
     for node in model.graph.nodes:
         if node.op.startswith("call_") and (node in scheme_of or tensor_of(node)):
-            call = recognise(node)
-            if reason := _why_float(node, call, scheme_of.get(node)):
+            call = call_of(node, KernelOp)
+            if name_of(node) in uncovered:
+                notes[node.name].append("the loaded state is from before it had a kernel; calibrate afresh")
+            elif reason := _why_float(node, call, scheme_of.get(node)):
                 notes[node.name].append(reason)
             elif call is not None:
                 calls[node] = call
@@ -87,10 +97,10 @@ def _with_fixed_grid(point: Point, schemes: Mapping[str, Scheme | None]) -> Poin
     return replace(point, scheme=producer) if producer is not None and producer.fixed else point
 
 
-def _why_float(node: Node, call: Call | None, scheme: Scheme | None) -> str | None:
+def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> str | None:
     if facts(node).effect:
         return "it has a side effect, or touches a tensor that is written in place"
-    if call is None or not isinstance(call.op, KernelOp):
+    if call is None:
         return "there is no kernel for it"
     if scheme is None:
         return _SET_TO_FLOAT
@@ -107,7 +117,7 @@ def _why_float(node: Node, call: Call | None, scheme: Scheme | None) -> str | No
     return "it is a constant" if is_constant(node) else refusal(call)
 
 
-def _stranded(calls: Mapping[Node, Call]) -> list[Node]:
+def _stranded(calls: Mapping[Node, KernelCall]) -> list[Node]:
     """Calls that torch runs as well or better: those with no path to or from a layer, and views at the edges."""
     after_layer: set[Node] = set()
     for node, call in calls.items():
@@ -128,11 +138,11 @@ def _stranded(calls: Mapping[Node, Call]) -> list[Node]:
     return [node for node in calls if node not in kept]
 
 
-def _match_groups(calls: Mapping[Node, Call], layers: Mapping[Node, Scheme]) -> dict[Node, Match]:
+def _match_groups(calls: Mapping[Node, KernelCall], layers: Mapping[Node, Scheme]) -> dict[Node, Match]:
     owners: dict[Node, Node] = {}
 
     def if_free(link: Link) -> Link:
-        def objection(match: Match, call: Call) -> str | None:
+        def objection(match: Match, call: KernelCall) -> str | None:
             if call.node in owners:
                 return f"it is fused with {name_of(owners[call.node])}"
             return link.objection(match, call) or (None if call.node in calls else _SET_TO_FLOAT)
@@ -144,9 +154,7 @@ def _match_groups(calls: Mapping[Node, Call], layers: Mapping[Node, Scheme]) -> 
     chains: dict[Node, tuple[Link, ...]] = dict.fromkeys(
         layers, (norm, if_free(RESIDUAL), if_free(ACTIVATION))
     )
-    chains |= {
-        node: (if_free(ACTIVATION),) for node, call in calls.items() if isinstance(call.op, _ELEMENTWISE)
-    }
+    chains |= {node: (if_free(ACTIVATION),) for node, call in calls.items() if call.op.fuses_activation}
     matches = {}
     for root, links in chains.items():
         if root not in owners:

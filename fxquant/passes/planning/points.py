@@ -13,9 +13,9 @@ from torch.fx import Node
 from fxquant.config.scheme import Scheme
 from fxquant.graph.facts import name_of, shape_of, tensor_of
 from fxquant.graph.matcher import Match
-from fxquant.graph.registry import Call
-from fxquant.ops.base import Operands
+from fxquant.ops.base import KernelCall, Operands
 from fxquant.ops.builder import measures
+from fxquant.ops.layer import layer_call
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Point:
 
 
 def place_points(
-    calls: Mapping[Node, Call], layers: Mapping[Node, Scheme], matches: Mapping[Node, Match]
+    calls: Mapping[Node, KernelCall], layers: Mapping[Node, Scheme], matches: Mapping[Node, Match]
 ) -> tuple[Point, ...]:
     """The points in graph order, given the calls that run in kernels."""
     if not calls:
@@ -52,7 +52,7 @@ class _Placer:
     """Visits values last to first, so that it knows where a value's users lead."""
 
     def __init__(
-        self, calls: Mapping[Node, Call], layers: Mapping[Node, Scheme], matches: Mapping[Node, Match]
+        self, calls: Mapping[Node, KernelCall], layers: Mapping[Node, Scheme], matches: Mapping[Node, Match]
     ) -> None:
         self.calls = calls
         self.static = {node: scheme for node, scheme in layers.items() if scheme.mode in ("auto", "static")}
@@ -94,7 +94,7 @@ class _Placer:
     def _add_layer_points(self, value: Node, layers: list[Node]) -> None:
         alike: dict[tuple[int, int], list[Node]] = defaultdict(list)
         for layer in layers:
-            call = self.calls[layer]
+            call = layer_call(layer)
             alike[id(self.static[layer].activation), call.op.channel_axis(call.module)].append(layer)
         for (_, axis), group in alike.items():
             name = f"{name_of(value)}:out" if len(alike) == 1 else f"{name_of(group[0])}:in"

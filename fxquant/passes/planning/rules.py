@@ -14,7 +14,9 @@ from fxquant.config.resolve import NestedMappings, kept_float_at_convert, resolv
 from fxquant.config.scheme import Scheme
 from fxquant.core.origin import Origin
 from fxquant.graph.facts import facts
+from fxquant.graph.meta import MODULE_PATHS
 from fxquant.graph.model import Model
+from fxquant.passes.planning.plan import PLAN
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Rules:
 def layers_set_to_float(prepared: Model, mapping: Any) -> frozenset[str]:
     """The graph's names for the layers that a mapping given at conversion takes back to float."""
     origins = {node.name: origin for node in prepared.graph.nodes if (origin := facts(node).origin)}
-    groups = prepared.meta["plan"].groups
+    groups = PLAN.of(prepared).groups
     planned = {origins[name].name: group.scheme for name, group in groups.items()}
-    kept = kept_float_at_convert(planned, mapping, list(origins.values()), prepared.meta["module_paths"])
+    kept = kept_float_at_convert(planned, mapping, list(origins.values()), MODULE_PATHS.of(prepared))
     return frozenset(name for name in groups if origins[name].name in kept)

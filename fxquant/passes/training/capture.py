@@ -27,16 +27,16 @@ from fxquant.passes.training.prepare import prepare_for_training
 
 def capture_for_training(model: nn.Module, example: Arguments, rules: Rules, **how: Any) -> Model:
     """A prepared copy of `model`, with each module in its mode. `how` is passed on to `capture`."""
-    twin = _Twin(model, example, how)
-    evaluating = twin.surveyed(False)
-    captured = twin.captured(evaluating, with_gradients=False)
+    working = _WorkingCopy(model, example, how)
+    evaluating = working.surveyed(False)
+    captured = working.captured(evaluating, with_gradients=False)
     computed = ComputedWeights(model, captured.model.graph)
     prepared = prepare_for_training(captured, rules, weights_fingerprint(model))
     plain_weights = not computed.warn(prepared)
-    graphs, surveys = TrainingGraphs(prepared, twin.model), [evaluating]
+    graphs, surveys = TrainingGraphs(prepared, working.model), [evaluating]
     try:
-        surveys.append(twin.surveyed(True))
-        twin.add_graph(graphs, surveys[-1])
+        surveys.append(working.surveyed(True))
+        working.add_graph(graphs, surveys[-1])
     except (CaptureError, ConfigError) as error:
         _warn(
             "The model's code for train mode cannot be captured, so training runs its code for eval mode, "
@@ -45,30 +45,30 @@ def capture_for_training(model: nn.Module, example: Arguments, rules: Rules, **h
         evaluating.modes.clear()
     can_train = bool(graphs.entries)
     if evaluating.steers_gradients:
-        twin.set_mode(False)
-        twin.add_graph(graphs, evaluating)
+        working.set_mode(False)
+        working.add_graph(graphs, evaluating)
     else:
         graphs.add_planned(evaluating.modes)
-    if not graphs.fits(twin.given_modes):
+    if not graphs.fits(working.given_modes):
         with contextlib.suppress(CaptureError, ConfigError):  # then calls in these modes will warn
-            twin.add_graph(graphs, twin.surveyed(twin.given_modes))
-    twin.set_mode(twin.given_modes)
-    twin.restore_parameters()
-    graphs.install(twin.given_modes)
+            working.add_graph(graphs, working.surveyed(working.given_modes))
+    working.set_mode(working.given_modes)
+    working.restore_parameters()
+    graphs.install(working.given_modes)
     _warn_of_losses(surveys)
     modes = [True, False] if can_train else [False]
-    if not twin.lost_gradients and (
-        what := first_difference(prepared, twin.model, example, modes, plain_weights)
+    if not working.lost_gradients and (
+        what := first_difference(prepared, working.model, example, modes, plain_weights)
     ):
         _warn(
             f"The prepared model will not train as the float model does. With rounding off, on the example {what}. "
             "Name the module whose code causes that in non_traceable_module_names, which keeps it whole, in float."
         )
-    twin.copy_parameter_hooks(prepared)
+    working.copy_parameter_hooks(prepared)
     return prepared
 
 
-class _Twin:
+class _WorkingCopy:
     """The private copy of the model, whose layers all the graphs share."""
 
     def __init__(self, model: nn.Module, example: Arguments, how: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from fxquant.graph.edits import PathChooser, module_of, respell, set_attribute, 
 from fxquant.graph.facts import facts, inherit, name_of, record, shape_of, tensor_of
 from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.model import Model
-from fxquant.graph.modes import ModeGraph
+from fxquant.graph.modes import MODE_GRAPHS, ModeGraph
 from fxquant.graph.registry import Call, calls_of, recognise
 from fxquant.graph.training_state import TRAINING_ONLY
 from fxquant.nn.gradients import pause_gradients, resume_gradients
@@ -68,18 +68,22 @@ class TrainingGraphs:
         graph = normalise(captured, None)[0].graph
         layers = {name_of(node): node for node in self.model.graph.nodes if _is_layer(node)}
         nodes = [call.node for call in calls_of(graph, LayerOp)]
-        twins = {node: layers[name_of(node)] for node in nodes if name_of(node) in layers}
-        norms = {twin: (node, _norm_after(node)) for node, twin in twins.items() if facts(twin).folded}
-        for twin, (layer, norm) in norms.items():
-            self._fold(norm, target_of(twin))
+        planned_as = {node: layers[name_of(node)] for node in nodes if name_of(node) in layers}
+        norms = {
+            planned: (node, _norm_after(node))
+            for node, planned in planned_as.items()
+            if facts(planned).folded
+        }
+        for planned, (layer, norm) in norms.items():
+            self._fold(norm, target_of(planned))
             remove_norm(norm.node, layer)
         self._note_modules(graph)
         following = self._called(graph)
         separate = [call for call in calls_of(graph, BatchNorm) if _stands_for_a_norm_module(call)]
-        self._move_attributes(graph, twins)
+        self._move_attributes(graph, planned_as)
         for norm in separate:
             following |= self._call_as_module(norm)
-        self._insert_sites(graph, twins)
+        self._insert_sites(graph, planned_as)
         self.entries.append(
             _Entry(graph, training, _assumed(found.modes, following | set(found.sets)), found.sets)
         )
@@ -91,7 +95,7 @@ class TrainingGraphs:
         """Make the model run these graphs, with its modules in `modes`, which are by the float model's paths."""
         parts = Counterparts(self.model, self.source, self.made_for)
         homes = parts.homes({path for entry in self.entries for path in entry.assumes})
-        self.model.meta["mode_graphs"] = tuple(
+        graphs = tuple(
             ModeGraph(
                 None if entry.graph is None else FrozenGraph.of(entry.graph),
                 entry.training,
@@ -100,6 +104,7 @@ class TrainingGraphs:
             )
             for entry in self.entries
         )
+        MODE_GRAPHS.set(self.model, graphs)
         parts.keep_own_train()
         parts.set_modes(modes)
         self.model.recompile()
@@ -145,13 +150,13 @@ class TrainingGraphs:
         respell(norm.node, "call_module", path, norm.node.all_input_nodes[0])
         return {origin.path}
 
-    def _move_attributes(self, graph: Graph, twins: Mapping[Node, Node]) -> None:
+    def _move_attributes(self, graph: Graph, planned_as: Mapping[Node, Node]) -> None:
         """Let `graph` name attributes of the model, which gets those that only training uses."""
         for path, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             self._known.setdefault(id(tensor), path)
         for node in _naming_nodes(graph):
-            if node in twins:
-                node.target = twins[node].target
+            if node in planned_as:
+                node.target = planned_as[node].target
             else:
                 if id(value := target_of(node)) not in self._known:
                     self._known[id(value)] = self._adopt(str(node.target), value)
@@ -170,11 +175,13 @@ class TrainingGraphs:
             self.model.get_submodule(owner).register_buffer(name, value, persistent=False)
         return path
 
-    def _insert_sites(self, graph: Graph, twins: Mapping[Node, Node]) -> None:
+    def _insert_sites(self, graph: Graph, planned_as: Mapping[Node, Node]) -> None:
         by_name = {name_of(node): node for node in graph.nodes}
         for site in [node for node in self.model.graph.nodes if isinstance(module_of(node), FakeQuantSite)]:
             readers = [by_name[name_of(user)] for user in site.users if name_of(user) in by_name]
-            for value in dict.fromkeys(reader.all_input_nodes[0] for reader in readers if reader in twins):
+            for value in dict.fromkeys(
+                reader.all_input_nodes[0] for reader in readers if reader in planned_as
+            ):
                 sharing = [reader for reader in readers if value in reader.all_input_nodes]
                 interpose(graph, str(site.target), name_of(site), value, sharing)
 

@@ -15,12 +15,14 @@ from fxquant.config.scheme import Scheme
 from fxquant.graph.edits import bypass, remove_if_unused, set_attribute, target_of
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.matcher import match_chain
+from fxquant.graph.meta import TRAINS
 from fxquant.graph.model import Model
-from fxquant.graph.registry import Call, calls_of
+from fxquant.graph.registry import Call
 from fxquant.nn.qat import FunctionalNorm, TrainingLayer
 from fxquant.nn.rounding import DynamicRounding
 from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer
-from fxquant.ops.layer import LayerOp
+from fxquant.ops.layer import LayerCall, layer_call
+from fxquant.passes.planning.coverage import PreparedCoverage
 from fxquant.passes.planning.float_layers import warn_of_float_layers
 from fxquant.passes.planning.insert_observers import insert_observers
 from fxquant.passes.planning.patterns import NORM
@@ -40,18 +42,19 @@ def prepare_for_training(captured: Captured, rules: Rules, fingerprint: str) -> 
     trainable = {id(scheme): scheme and _for_training(scheme) for scheme in schemes.values()}
     schemes = {name: trainable[id(scheme)] for name, scheme in schemes.items()}
     quantized = make_plan(model, schemes).groups
-    layers = [call for call in calls_of(model.graph, LayerOp) if call.node.name in quantized]
+    layers = [layer_call(node) for node in model.graph.nodes if node.name in quantized]
     norms = {call.node: _take_norm(call) for call in layers}
     model = model.compacted()
     plan = make_plan(model, schemes)
     warn_of_float_layers(model, plan, schemes, rules)
+    PreparedCoverage.note(model, schemes)
     # Values that no layer needs rounded stay float: there are no statistics yet to say that rounding is safe.
     plan = replace(plan, points=tuple(point for point in plan.points if point.layers))
     insert_observers(model, plan, fingerprint, _fake_quant_site)
     for call in layers:
         layer = _training_layer(call, plan.groups[call.node.name].scheme, norms[call.node])
         set_attribute(model, str(call.node.target), layer)
-    model.meta["trains"] = True
+    TRAINS.set(model, True)
     return model
 
 
@@ -70,7 +73,7 @@ def _for_training(scheme: Scheme) -> Scheme:
     return replace(scheme, mode="static", activation=qconfig.activation, weight=qconfig.weight, tunable=False)
 
 
-def _take_norm(layer: Call) -> nn.Module | None:
+def _take_norm(layer: LayerCall) -> nn.Module | None:
     """Remove the batch norm after `layer` from the graph, and return it as a module."""
     norm = match_chain(layer, [NORM]).links.get(NORM.capture)
     if norm is None:
@@ -96,7 +99,7 @@ def remove_norm(norm: Node, layer: Node) -> None:
         remove_if_unused(node)
 
 
-def _training_layer(call: Call, scheme: Scheme, norm: nn.Module | None) -> TrainingLayer:
+def _training_layer(call: LayerCall, scheme: Scheme, norm: nn.Module | None) -> TrainingLayer:
     op, module = call.op, call.module
     weight = fake_quantizer(scheme.weight).to(module.weight.device)
     for part in weight.modules():  # weights are rounded as rows, one per output channel

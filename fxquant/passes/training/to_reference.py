@@ -5,16 +5,19 @@ import functools
 from dataclasses import replace
 
 from fxquant.graph.edits import module_of, set_attribute
+from fxquant.graph.meta import TRAINS
 from fxquant.graph.model import Model
+from fxquant.graph.modes import MODE_GRAPHS, TRAINING_GRAPH
 from fxquant.nn.qat import TrainingLayer
 from fxquant.observers.fake_quant import LastGrid
-from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, Rounding
+from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.to_reference import apply_decisions, warn_of_gaps, without_observers
+from fxquant.passes.planning.plan import PLAN
 
 
 def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset()) -> Model:
     model, sites = without_observers(copy.deepcopy(trained).eval())
-    plan = model.meta["plan"]
+    plan = PLAN.of(model)
     groups, decisions = dict(plan.groups), Decisions()
     for node in model.graph.nodes:
         if isinstance(layer := module_of(node), TrainingLayer):
@@ -32,13 +35,14 @@ def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset(
             decisions.layers[name] = LayerChoice("float", "training never reached it")
             decisions.unreached.append(inputs[name].name)
         else:
+            assert group.scheme.mode != "auto"  # training settled it
             decisions.layers[name] = LayerChoice(group.scheme.mode)
     for point in plan.points:
         site = sites[point.name]
         if layers := [name for name in point.layers if decisions.layers[name].mode == "static"]:
             grid = site.qparams() if site.has_range else None
-            decisions.roundings[point.name] = Rounding(point, grid, (*layers, *point.readers))
+            decisions.roundings[point.name] = RoundingChoice(point, grid, (*layers, *point.readers))
     warn_of_gaps(decisions)
-    for key in ("trains", "training_graph", "mode_graphs"):
-        model.meta.pop(key, None)
+    for entry in (TRAINS, TRAINING_GRAPH, MODE_GRAPHS):
+        entry.pop(model)
     return apply_decisions(model, replace(plan, groups=groups), decisions)

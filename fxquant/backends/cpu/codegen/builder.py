@@ -7,13 +7,11 @@ arguments that the plan fixed; `roots` holds the addresses of this call's tensor
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 from fxquant.backends.cpu.codegen.instructions import Instructions
+from fxquant.backends.cpu.codegen.target import Target
 from fxquant.backends.cpu.codegen.values import F32, I32, I64, PTR, Operand, Type, Value
-
-if TYPE_CHECKING:
-    from fxquant.backends.cpu.targets import Target
 
 ArgumentKind = Literal["integer", "real", "pointer", "list"]
 NAN_FLAG = 1
@@ -36,7 +34,9 @@ class Variable:
 
 
 class Builder(Instructions):
-    def __init__(self, target: "Target") -> None:
+    target: Target
+
+    def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.arguments: dict[ArgumentKind, list[tuple[str, int]]] = {
             kind: [] for kind in get_args(ArgumentKind)

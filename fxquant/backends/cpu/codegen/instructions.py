@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fxquant.backends.cpu.codegen.values import BOOL, F32, I32, I64, PTR, Operand, Type, Value
 
-if TYPE_CHECKING:
-    from fxquant.backends.cpu.targets import Target
+
+class InstructionSet(Protocol):
+    """What these instructions need of a `Target`."""
+
+    lanes: int
+    vector_constraint: str
+
+    def round(self, k: "Instructions", x: Value) -> Value: ...
 
 
 class Instructions:
@@ -16,7 +22,7 @@ class Instructions:
     It is also the `Math` that `kernels.formulas` takes.
     """
 
-    def __init__(self, target: "Target") -> None:
+    def __init__(self, target: InstructionSet) -> None:
         self.target = target
         self.lanes = target.lanes
         self.lines: list[str] = []

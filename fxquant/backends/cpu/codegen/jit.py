@@ -6,15 +6,13 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from fxquant.backends.cpu.codegen import windows
 from fxquant.backends.cpu.codegen.builder import ArgumentKind, Builder
 from fxquant.backends.cpu.codegen.residency import release_compiler
+from fxquant.backends.cpu.codegen.target import Target
 from fxquant.core.forks import hold_during_forks, no_forks
-
-if TYPE_CHECKING:
-    from fxquant.backends.cpu.targets import Target
 
 Generator = Callable[..., None]
 """Called with a `Builder` and a variant's hashable options, which never hold a size of the input."""
@@ -41,7 +39,7 @@ def llvm() -> Any:
     return binding
 
 
-def target_machine(target: "Target") -> Any:
+def target_machine(target: Target) -> Any:
     triple = target.triple or llvm().get_process_triple()
     machine = llvm().Target.from_triple(windows.elf_triple(triple) if windows.is_windows(triple) else triple)
     features = ",".join(f"+{feature}" for feature in target.features + target.tuning)
@@ -57,7 +55,7 @@ def symbol(generator: Generator) -> str:
     return f"fxquant_{generator.__name__}"
 
 
-def optimized(target: "Target", generator: Generator, options: tuple[Hashable, ...]) -> tuple[Any, Builder]:
+def optimized(target: Target, generator: Generator, options: tuple[Hashable, ...]) -> tuple[Any, Builder]:
     """The LLVM module. Generators unroll and vectorize for themselves, so a few passes are enough."""
     builder = Builder(target)
     generator(builder, *options)
@@ -74,7 +72,7 @@ def optimized(target: "Target", generator: Generator, options: tuple[Hashable, .
     return module, builder
 
 
-def assembly(target: "Target", generator: Generator, *options: Hashable) -> str:
+def assembly(target: Target, generator: Generator, *options: Hashable) -> str:
     """For reading, and for checking targets that this CPU cannot run."""
     with no_forks(), _lock:
         return _shared_machine(target).emit_assembly(optimized(target, generator, options)[0])
@@ -82,7 +80,7 @@ def assembly(target: "Target", generator: Generator, *options: Hashable) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def object_code(
-    target: "Target", generator: Generator, options: tuple[Hashable, ...]
+    target: Target, generator: Generator, options: tuple[Hashable, ...]
 ) -> tuple[bytes, dict[ArgumentKind, list[tuple[str, int]]], int]:
     """A few kilobytes each and not executable, so they are kept for the next model."""
     module, builder = optimized(target, generator, options)
@@ -123,7 +121,7 @@ class Binding:
 class Routine(Binding):
     """One function in executable memory."""
 
-    def __init__(self, target: "Target", generator: Generator, options: tuple[Hashable, ...]) -> None:
+    def __init__(self, target: Target, generator: Generator, options: tuple[Hashable, ...]) -> None:
         code, arguments, word_count = object_code(target, generator, options)
         # A process may lose this right at any time, and LLVM would then load code that faults.
         llvm().check_jit_execution()
@@ -140,7 +138,7 @@ class Routine(Binding):
         return self._words[0]
 
 
-def compile_routine(target: "Target", generator: Generator, options: tuple[Hashable, ...]) -> Routine:
+def compile_routine(target: Target, generator: Generator, options: tuple[Hashable, ...]) -> Routine:
     with no_forks(), _lock:
         routine = _loaded.get((target, generator, options))
         if routine is None:

@@ -21,10 +21,10 @@ from fxquant.backends.cpu.kernels.operands import (
 from fxquant.backends.cpu.kernels.softmax import Mask, softmax_row
 from fxquant.backends.cpu.layers.algorithm import odd_lines, scratch_layout, scratch_parts
 from fxquant.backends.cpu.memory import View, ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.threads import scratch_tag
-from fxquant.program import geometry
-from fxquant.program.program import Constants, Program
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
 from fxquant.steps import Attention
 
 _MOST_TILES = 6
@@ -125,6 +125,10 @@ class AttentionKernel(StepKernel[Attention]):
     name = "attention"
 
     @classmethod
+    def gives_up_on_nan(cls, step: Attention) -> bool:
+        return True
+
+    @classmethod
     def supports(cls, step: Attention, program: Program, constants: Constants) -> bool:
         has_rounded_mask = any(name in program.formats for name in step.inputs[3:])
         return not has_rounded_mask and abs(step.scale or 0.0) <= torch.finfo(torch.float32).max
@@ -132,10 +136,7 @@ class AttentionKernel(StepKernel[Attention]):
     def channel_axis(self) -> int:
         return -1
 
-    def input_dtypes(self, position: int) -> tuple[torch.dtype, ...]:
-        return (torch.float32, torch.bool) if position == 3 else (torch.float32,)
-
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         name, shape = self.step.output, plan.shapes[self.step.output]
         inputs = [readable(plan, source, -1) for source in self.step.inputs[:3]]
         if len(shape) == 4 and gain_axis(plan, name) in (None, -1):
@@ -147,7 +148,7 @@ class AttentionKernel(StepKernel[Attention]):
             with writable(plan, name, -1) as output:
                 self._launch(plan, [*inputs, output])
 
-    def _mask(self, plan: Plan, keys: int) -> View:
+    def _mask(self, plan: LaunchPlan, keys: int) -> View:
         mask = plan.view(self.step.inputs[3])
         mask = mask.expanded((*mask.shape[:-1], keys))
         if mask.strides[-1] == mask.itemsize or keys == 1:
@@ -156,7 +157,7 @@ class AttentionKernel(StepKernel[Attention]):
         plan.copy(mask, copy)
         return copy
 
-    def _launch(self, plan: Plan, operands: list[Operand]) -> None:
+    def _launch(self, plan: LaunchPlan, operands: list[Operand]) -> None:
         step, width = self.step, panel_width(plan.target)
         *heads, queries, features = operands[3].view.shape
         keys, depth = operands[1].view.shape[-2:]
@@ -167,7 +168,7 @@ class AttentionKernel(StepKernel[Attention]):
         else:
             views.append(self._mask(plan, keys).expanded((*heads, queries, keys)))
             mask = "bool" if views[-1].itemsize == 1 else "float"
-        if (group := geometry.value_group(step, plan.shapes)) > 1:
+        if (group := step.value_group(plan.shapes)) > 1:
             heads[-1:] = heads[-1] // group, group
             views = [_in_groups(view, heads[-2]) for view in views]
         views = [view.expanded((*heads, *view.shape[-2:])) for view in views]

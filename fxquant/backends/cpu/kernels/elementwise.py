@@ -8,7 +8,7 @@ import torch
 
 from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import Resources, StepKernel, implements
+from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import (
     Operand,
     constant_operand,
@@ -21,7 +21,8 @@ from fxquant.backends.cpu.kernels.operands import (
     writable,
 )
 from fxquant.backends.cpu.memory import View, ceil_div
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.program import formulas
 from fxquant.steps import Activate, Activation, Affine, Binary, PRelu
 
@@ -99,7 +100,7 @@ def _merged_axes(views: Sequence[View], axis: int, keep_columns: bool) -> list[l
 
 
 def launch_map(
-    plan: Plan,
+    plan: LaunchPlan,
     output: Operand,
     inputs: Sequence[Operand],
     axis: int,
@@ -160,7 +161,7 @@ class ElementwiseKernel(StepKernel[Elementwise]):
                 vectors = [torch.tensor([step.scalar], dtype=torch.float64, device="cpu").float()]
         self._vectors = [(resources.constant(vector), len(vector)) for vector in vectors]
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, axis = self.step, self._lane_axis(plan)
         trailing = (1,) * (len(plan.shapes[step.output]) - 2) if isinstance(step, Affine | PRelu) else ()
         inputs = [readable(plan, name, axis) for name in step.inputs]
@@ -170,7 +171,7 @@ class ElementwiseKernel(StepKernel[Elementwise]):
         with writable(plan, step.output, axis, over=read_once) as output:
             launch_map(plan, output, inputs, axis, self._operation, getattr(step, "activation", None))
 
-    def _lane_axis(self, plan: Plan) -> int:
+    def _lane_axis(self, plan: LaunchPlan) -> int:
         step = self.step
         largest = max(step.inputs, key=lambda name: math.prod(plan.shapes[name]))
         gained = gain_axis(plan, step.output) or gain_axis(plan, largest)

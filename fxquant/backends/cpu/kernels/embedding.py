@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-import torch
-
 from fxquant.backends.cpu.codegen import F32, I8, I32, I64, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import Resources, StepKernel, implements
+from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import outer_arguments, outer_offsets, writable
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program.dataflow import INDICES
-from fxquant.program.program import Constants, Program
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
 from fxquant.steps import Embedding
 
 _TASK_ELEMENTS = 4096
@@ -73,10 +72,7 @@ class EmbeddingKernel(StepKernel[Embedding]):
             role: resources.borrow(resources.constants[name]) for role, name in names.items() if name
         }
 
-    def input_dtypes(self, position: int) -> tuple[torch.dtype, ...]:
-        return INDICES
-
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         weight, indices = self.step.weight, plan.view(self.step.inputs[0])
         (rows, width), count = weight.shape, math.prod(indices.shape)
         block, group = ceil_div(_TASK_ELEMENTS, width), weight.group_size or width

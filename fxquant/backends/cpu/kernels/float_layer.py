@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen.jit import Routine, Words
-from fxquant.backends.cpu.kernel import Resources, implements
+from fxquant.backends.cpu.kernel import implements
 from fxquant.backends.cpu.kernels import float_layer_code as code
 from fxquant.backends.cpu.kernels.float_product import TILE_ROWS, float_product, panel_width
 from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
@@ -24,17 +24,16 @@ from fxquant.backends.cpu.layers.problem import (
     with_taps,
 )
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
-from fxquant.core.layouts import to_rows, unpack_int4
-from fxquant.program import coefficients, geometry
-from fxquant.program.program import Constants, Program
-from fxquant.steps import Attention, Conv, ConvTranspose, Layer, Linear, MaxPool, Reduce, Softmax
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
+from fxquant.steps import Conv, ConvTranspose, Layer, Linear
 
 _STAGED_BYTES = 384 << 10
 _MOST_ROWS = 32 * TILE_ROWS
 _LEAST_ROWS = 4 * TILE_ROWS
 _FEW_ROWS = 3
-_GIVE_UP_ON_NAN = (Attention, ConvTranspose, MaxPool, Reduce, Softmax)
 
 
 @implements(Linear, Conv, ConvTranspose)
@@ -49,32 +48,17 @@ class FloatLayerKernel(BaseLayerKernel):
         super().__init__(step, resources)
         self._filters: list[dict[str, Any]] = []
         groups = getattr(step, "groups", 1)
-        self._outputs = (
-            step.weight.shape[1] * groups if isinstance(step, ConvTranspose) else step.weight.shape[0]
-        )
-        inputs = step.weight.shape[0] if isinstance(step, ConvTranspose) else step.weight.shape[1] * groups
+        inputs, self._outputs = step.channels
         self._depthwise = groups > 1 and groups == inputs == self._outputs
         self._groups = 1 if self._depthwise else groups
         self._group_inputs = inputs // self._groups
-        # If a later kernel would give up on a NaN, the sooner the better. A transposed conv's filler taps
-        # would carry it too far.
-        program = resources.program
-        self._carries_nan = not program.formats and not any(
-            isinstance(s, _GIVE_UP_ON_NAN) for s in program.steps
-        )
 
     def _packed_filters(self) -> Iterator[dict[str, Any]]:
-        step, constants = self.step, self.resources.constants
-        weight, columns = step.weight, math.prod(step.weight.shape) // self._outputs
-        values = constants[weight.values].detach()
-        if weight.bits == 4:
-            rows = unpack_int4(values, columns)
-        else:
-            rows = to_rows(values, step.groups if isinstance(step, ConvTranspose) else None)
-        ones = torch.ones(self._outputs, dtype=torch.float32, device="cpu")
+        step, stored = self.step, self.step.rows(self.resources.constants)
+        weight, rows, columns = step.weight, stored.values, stored.values.shape[1]
         self._bits = 4 if weight.bits == 4 else 8 * rows.element_size()
-        scales = ones if weight.scale is None else constants[weight.scale]
-        zero_points = torch.zeros_like(scales) if weight.zero_point is None else constants[weight.zero_point]
+        zero_points = stored.zero_point
+        scales = torch.ones_like(zero_points) if stored.scale is None else stored.scale
         # Grid 0 has a scale of zero. It is that of the filler in a stride phase that no tap reaches.
         scales, zero_points = (F.pad(self._by_group(part), (1, 0)) for part in (scales, zero_points))
         numbers = 1 + torch.arange(columns, device="cpu")[None] // (weight.group_size or columns)
@@ -87,7 +71,7 @@ class FloatLayerKernel(BaseLayerKernel):
 
     @functools.cached_property
     def _coefficients(self) -> dict[str, Any]:
-        epilogue = coefficients.epilogue(self.step, self.resources.program.formats, self.resources.constants)
+        epilogue = self.step.epilogue(self.resources.program.formats, self.resources.constants)
         fields = vars(epilogue) | ({} if epilogue.rounding is None else vars(epilogue.rounding))
         return {
             name: self.resources.constant(x.flatten().expand(self._outputs)) if torch.is_tensor(x) else x
@@ -97,15 +81,15 @@ class FloatLayerKernel(BaseLayerKernel):
     def _by_group(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.reshape(self._groups, self._outputs // self._groups, -1)
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         if not self._filters:
             with self.resources.packing(self.step.weight):
                 self._filters = list(self._packed_filters())
         step, axis = self.step, self.axis
         x = as_rows(plan, step.inputs[0], axis)
-        finish, y_shape = self._finisher(plan), plan.shapes[step.output]
+        epilogue, y_shape = self._epilogue_code(plan), plan.shapes[step.output]
         sizes, outputs = (triple(shape[len(shape) - self.rank :], 1) for shape in (x.view.shape, y_shape))
-        padding = geometry.conv_padding(step, plan.shapes) if isinstance(step, Conv) else []
+        padding = step.margins(plan.shapes)
         for filter in self._filters:
             arguments: dict[str, Any] = filter | x.arguments(plan, "x") | {"x_pitch": x.view.pitch(axis)}
             windows = math.prod(x.view.shape[:axis])
@@ -120,12 +104,12 @@ class FloatLayerKernel(BaseLayerKernel):
                 self._launch(
                     plan,
                     plan.resources.routine(code.gather_windows, x.storage(plan)),
-                    finish,
+                    epilogue,
                     windows,
                     arguments,
                 )
 
-    def _finisher(self, plan: Plan) -> Words:
+    def _epilogue_code(self, plan: LaunchPlan) -> Words:
         step, arguments = self.step, self._coefficients | self.result_arguments(plan)
         residual_itemsize = plan.view(step.inputs[1]).itemsize if len(step.inputs) > 1 else 0
         rescales = arguments.get("inverse") is not None
@@ -134,12 +118,12 @@ class FloatLayerKernel(BaseLayerKernel):
             residual_itemsize,
             step.output in plan.formats,
             rescales,
-            self._carries_nan,
+            self.resources.carries_nan,
         )
-        return plan.resources.routine(code.finish_rows, ending).bind(arguments)
+        return plan.resources.routine(code.epilogue_rows, ending).bind(arguments)
 
     def _launch(
-        self, plan: Plan, gather: Routine, finish: Words, windows: int, arguments: dict[str, Any]
+        self, plan: LaunchPlan, gather: Routine, epilogue: Words, windows: int, arguments: dict[str, Any]
     ) -> None:
         width, routine = panel_width(plan.target), plan.resources.routine
         row_floats = arguments["columns"] * (self._group_inputs if self._depthwise else 1)
@@ -154,7 +138,7 @@ class FloatLayerKernel(BaseLayerKernel):
             routine(code.float_layer, method, self._bits),
             ceil_div(windows, block) * self._groups * panels,
             gather=gather.bind(arguments),
-            finish=finish,
+            epilogue=epilogue,
             product=routine(float_product, True).bind({}) if method == "tiles" else None,
             windows=windows,
             block=block,

@@ -1,4 +1,4 @@
-"""The generators behind `float_layer`: gather windows into rows, multiply them by a panel, finish."""
+"""The generators behind `float_layer`: gather windows into rows, multiply them by a panel, apply the epilogue."""
 
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
@@ -63,7 +63,7 @@ def gather_windows(k: Builder, storage: Storage) -> None:
             k.store(zeros, cursor.value + vector * zeros.type.size)
 
 
-def finish_rows(k: Builder, ending: Ending) -> None:
+def epilogue_rows(k: Builder, ending: Ending) -> None:
     """The epilogue of `rows` rows of sums, for `count` channels from `first` on."""
     sums, rows, pixels, first, count = k.parameters(PTR, I64, PTR, I64, I64)
     floats = F32.x(k.lanes)
@@ -90,7 +90,7 @@ def finish_rows(k: Builder, ending: Ending) -> None:
                     F32, signed=False
                 )
             total = k.load_first(floats, sums + (row * panel_width(k.target) + index) * 4, valid)
-            result = formulas.finish(k, total, epilogue, residual)
+            result = formulas.apply_epilogue(k, total, epilogue, residual)
             if not ending.carries_nan:
                 k.flag_nan(result)
             if ending.rounds:
@@ -159,4 +159,4 @@ def float_layer(k: Builder, method: Method, bits: int) -> None:
             with k.loop(0, rows) as row:
                 start = staged + row * k.integer("staged_pitch") + (first * 4 if method == "depthwise" else 0)
                 _multiply_row(k, panel, start, sums + row * (4 * panel.width), method == "depthwise")
-        k.routine("finish")(sums, rows, pixels, group * outputs + first, count)
+        k.routine("epilogue")(sums, rows, pixels, group * outputs + first, count)

@@ -5,12 +5,13 @@ import math
 from fxquant.backends.cpu.codegen import F32, Builder
 from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import Resources, StepKernel, implements
+from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.layer_norm import affine_arguments
 from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, as_rows, writable
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.steps import GroupNorm
 
 _PART_PIXELS = 256
@@ -64,7 +65,7 @@ class GroupNormKernel(StepKernel[GroupNorm]):
         super().__init__(step, resources)
         self._affine = affine_arguments(step, step.channels, resources)
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, routine = self.step, plan.resources.routine
         samples, channels, *lengths = plan.shapes[step.output]
         axis, pixels = -1 - len(lengths), math.prod(lengths)

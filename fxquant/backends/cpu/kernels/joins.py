@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxquant.backends.cpu.kernel import Resources, StepKernel, UnsupportedCall, implements
+from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.operands import (
     Operand,
@@ -17,8 +17,8 @@ from fxquant.backends.cpu.kernels.operands import (
     writable,
 )
 from fxquant.backends.cpu.memory import View
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program import geometry
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.steps import Cat, Pad
 
 
@@ -31,7 +31,7 @@ class CatKernel(StepKernel[Cat]):
         super().__init__(step, resources)
         self._alike: dict[tuple[str, int], bool] = {}
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, rank = self.step, len(plan.shapes[self.step.output])
         axis, start = step.axis % rank - rank, 0
         gained = gain_axis(plan, step.output)
@@ -52,7 +52,7 @@ class CatKernel(StepKernel[Cat]):
                 )
             start += piece.shape[axis]
 
-    def _already_joined(self, plan: Plan, axis: int) -> View | None:
+    def _already_joined(self, plan: LaunchPlan, axis: int) -> View | None:
         """The whole, if the parts lie side by side in one buffer and in the output's format."""
         first, length = plan.view(self.step.inputs[0]), 0
         for name in self.step.inputs:
@@ -114,9 +114,9 @@ class PadKernel(StepKernel[Pad]):
             torch.tensor([step.value], dtype=torch.float64, device="cpu").float()
         )
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, name = self.step, self.step.inputs[0]
-        amounts = geometry.pad_amounts(step, plan.shapes)
+        amounts = step.margins(plan.shapes)
         axis = plan.best_axis(step.output, plan.view(name))
         source, gained = Operand(name, plan.view(name)), gain_axis(plan, name)
         if gained is not None and (gained != axis or any(amounts[gained])):

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from fxquant.backends.cpu.kernel import Resources, implements
+from fxquant.backends.cpu.kernel import implements
 from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
 from fxquant.backends.cpu.layers.algorithm import Algorithm
 from fxquant.backends.cpu.layers.boxed import Boxed
 from fxquant.backends.cpu.layers.depthwise import Depthwise
 from fxquant.backends.cpu.layers.direct import Direct
 from fxquant.backends.cpu.layers.dynamic import DynamicInput
-from fxquant.backends.cpu.layers.finish import Finisher
+from fxquant.backends.cpu.layers.epilogue import EpilogueCode
 from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
 from fxquant.backends.cpu.layers.problem import (
     Filter,
@@ -26,9 +26,10 @@ from fxquant.backends.cpu.layers.problem import (
 )
 from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program import geometry
-from fxquant.program.program import Constants, Program
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
+from fxquant.program.formats import Constants
+from fxquant.program.program import Program
 from fxquant.program.sizes import Shape
 from fxquant.steps import Conv, ConvTranspose, Layer, Linear
 
@@ -72,18 +73,20 @@ class LayerKernel(BaseLayerKernel):
             self._pixels = pixels_to_merge(filters, self.resources.target)
         if self._pixels > 1:
             filters = merged(filters, self._pixels)
-        finisher = Finisher(
+        epilogue_code = EpilogueCode(
             self.step, self.resources, 255 * channel_sums(weights, absolute=True), self._pixels
         )
-        algorithms = [self._choose(filter, finisher, batch, self._merged_size(output)) for filter in filters]
-        self._finishers = [finisher.routines(a.group_channels, a.weight_sums) for a in algorithms]
+        algorithms = [
+            self._choose(filter, epilogue_code, batch, self._merged_size(output)) for filter in filters
+        ]
+        self._epilogues = [epilogue_code.routines(a.group_channels, a.weight_sums) for a in algorithms]
         self._algorithms = algorithms
         self.name = self._algorithms[0].name + (", dynamic" if self._dynamic else "")
 
     def _merged_size(self, output: Triple) -> Triple:
         return (*output[:2], ceil_div(output[2], self._pixels))
 
-    def _choose(self, filter: Filter, finisher: Finisher, batch: int, output: Triple) -> Algorithm:
+    def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, output: Triple) -> Algorithm:
         windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
         if self.rank < 3 and Depthwise.takes(filter):
             return Depthwise(filter, self.resources, self._zero_point, windows)
@@ -91,9 +94,9 @@ class LayerKernel(BaseLayerKernel):
             return Winograd(filter, self.resources, self._zero_point, forms)
         if self.rank < 3 and Boxed.takes(filter, windows, self.resources.target):
             return Boxed(filter, self.resources, self._zero_point)
-        return Direct(filter, self.resources, self._zero_point, finisher.variant.prefetches)
+        return Direct(filter, self.resources, self._zero_point, epilogue_code.variant.prefetches)
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, axis = self.step, self.axis
         x_shape, y_shape = plan.shapes[step.inputs[0]], plan.shapes[step.output]
         batch = math.prod(x_shape[:axis])
@@ -109,23 +112,24 @@ class LayerKernel(BaseLayerKernel):
             results = {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
         before = self._padding or _leading_padding(step, plan.shapes)
 
-        for algorithm, finishers in zip(self._algorithms, self._finishers, strict=True):
+        for algorithm, epilogues in zip(self._algorithms, self._epilogues, strict=True):
             sizes = sizes_of(batch, size, output, before, algorithm.placement)
             if algorithm.pointwise and size == output and not any(sizes.start):
                 samples = batch if self._dynamic else 1
                 line = (1, 1, batch * math.prod(size) // samples)
                 sizes = sizes_of(samples, line, line, before, algorithm.placement)
             if min(sizes.windows) > 0:
-                finish = [finisher.bind(results) for finisher in finishers]
+                epilogue = [epilogue_code.bind(results) for epilogue_code in epilogues]
                 algorithm.plan(
-                    plan, sizes, {**sizes.arguments, **source, "finish": finish[0], "finish_last": finish[-1]}
+                    plan,
+                    sizes,
+                    {**sizes.arguments, **source, "epilogue": epilogue[0], "epilogue_last": epilogue[-1]},
                 )
 
-    def _static_input(self, plan: Plan) -> dict[str, Any]:
+    def _static_input(self, plan: LaunchPlan) -> dict[str, Any]:
         x = plan.rows(self.step.inputs[0], self.axis)
         return {"x": x.address, "x_pitch": x.pitch(self.axis), "grids": self._grid, "grid_pitch": 0}
 
 
 def _leading_padding(step: Layer, shapes: Mapping[str, Shape]) -> Triple:
-    padding = geometry.conv_padding(step, shapes) if isinstance(step, Conv) else []
-    return triple([before for before, _ in padding], 0)
+    return triple([before for before, _ in step.margins(shapes)], 0)

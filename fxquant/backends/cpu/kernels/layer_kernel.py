@@ -1,20 +1,18 @@
 """What the kernels of integer and of weight-only layers have in common."""
 
-import dataclasses
 from typing import Any
 
-from fxquant.backends.cpu.kernel import Resources, StepKernel, UnsupportedCall
+from fxquant.backends.cpu.kernel import StepKernel
 from fxquant.backends.cpu.memory import View
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program import coefficients
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.program.program import Program
-from fxquant.program.shapes import RULES
 from fxquant.steps import Layer
 
 
 def gains_follow_channels(step: Layer, program: Program) -> bool:
     """Whether any gains of the residual and the output lie along the layer's channels."""
-    axis = -coefficients.spatial_rank(step) - 1
+    axis = -step.rank - 1
     quants = [program.formats.get(name) for name in (*step.inputs[1:], step.output)]
     return not any(quant and quant.gain and quant.axis != axis for quant in quants)
 
@@ -22,14 +20,17 @@ def gains_follow_channels(step: Layer, program: Program) -> bool:
 class BaseLayerKernel(StepKernel[Layer]):
     def __init__(self, step: Layer, resources: Resources) -> None:
         super().__init__(step, resources)
-        self.rank = coefficients.spatial_rank(step)
+        self.rank = step.rank
         self.axis = -self.rank - 1
-        self._without_residual = dataclasses.replace(step, inputs=step.inputs[:1])
+
+    @classmethod
+    def gives_up_on_nan(cls, step: Layer) -> bool:
+        return step.transposed_groups is not None  # its filler taps would carry a NaN too far
 
     def channel_axis(self) -> int:
         return self.axis
 
-    def result_arguments(self, plan: Plan) -> dict[str, Any]:
+    def result_arguments(self, plan: LaunchPlan) -> dict[str, Any]:
         """Where the output goes, and where the residual lies if there is one."""
         arguments: dict[str, Any] = {}
         replaceable = []
@@ -41,9 +42,9 @@ class BaseLayerKernel(StepKernel[Layer]):
         y = plan.output(self.step.output, self.axis, over=replaceable)
         return arguments | {"y": y.address, "y_pitch": y.pitch(self.axis)}
 
-    def _residual(self, plan: Plan) -> View:
+    def _residual(self, plan: LaunchPlan) -> View:
         name, shape = self.step.inputs[1], plan.shapes[self.step.output]
-        if shape != RULES[type(self.step)](self._without_residual, plan.shapes):
+        if shape != self.step.sums_shape(plan.shapes):
             raise UnsupportedCall  # The residual broadcasts the layer's result.
         if plan.shapes[name] == shape:
             return plan.rows(name, self.axis)

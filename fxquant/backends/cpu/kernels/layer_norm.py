@@ -8,10 +8,11 @@ import torch
 
 from fxquant.backends.cpu.codegen import F32, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import Resources, StepKernel, implements
+from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import WIDE, as_rows, load_vectors, wide_vectors, writable
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.steps import GroupNorm, LayerNorm
 
 _TASK_ELEMENTS = 4096
@@ -68,7 +69,7 @@ class LayerNormKernel(StepKernel[LayerNorm]):
     def channel_axis(self) -> int:
         return -1
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step = self.step
         source = as_rows(plan, step.inputs[0], -1)
         rows, block = math.prod(source.view.shape[:-1]), ceil_div(_TASK_ELEMENTS, step.width)

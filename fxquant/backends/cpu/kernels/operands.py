@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fxquant.backends.cpu.codegen import F32, I8, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.memory import Address, Buffer, View, dense_view
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program.sizes import Shape
 
 FLOAT = ""
@@ -25,18 +25,18 @@ class Operand(NamedTuple):
     first_channel: int = 0
     """Where the view starts along the format's gain."""
 
-    def arguments(self, plan: Plan, role: str) -> dict[str, Any]:
+    def arguments(self, plan: LaunchPlan, role: str) -> dict[str, Any]:
         arguments = plan.operand(role, self.name, self.view)
         if self.first_channel and gain_axis(plan, self.name) is not None:
-            for key in (f"{role}_step", f"{role}_factor"):
+            for key in (f"{role}_scale", f"{role}_factor"):
                 arguments[key] = arguments[key].moved(4 * self.first_channel)
         return arguments
 
-    def storage(self, plan: Plan) -> Storage:
+    def storage(self, plan: LaunchPlan) -> Storage:
         return plan.storage(self.name)
 
 
-def gain_axis(plan: Plan, name: str) -> int | None:
+def gain_axis(plan: LaunchPlan, name: str) -> int | None:
     quant = plan.formats.get(name)
     return None if quant is None or quant.gain is None else quant.axis
 
@@ -45,7 +45,7 @@ def constant_operand(address: Address, shape: Shape) -> Operand:
     return Operand(FLOAT, dense_view(Buffer(address, 0), shape, -1, 4))
 
 
-def as_float(plan: Plan, name: str, axis: int) -> Operand:
+def as_float(plan: LaunchPlan, name: str, axis: int) -> Operand:
     """A dequantized copy of a value."""
     shape = plan.shapes[name]
     copy = plan.temporary(shape, axis if -axis <= len(shape) else -1, 4)
@@ -53,7 +53,7 @@ def as_float(plan: Plan, name: str, axis: int) -> Operand:
     return Operand(FLOAT, copy)
 
 
-def readable(plan: Plan, name: str, axis: int) -> Operand:
+def readable(plan: LaunchPlan, name: str, axis: int) -> Operand:
     """A value with `axis` (counted from the end) contiguous if it has one, and no gain on another."""
     if gain_axis(plan, name) not in (None, axis):
         return as_float(plan, name, axis)
@@ -63,7 +63,7 @@ def readable(plan: Plan, name: str, axis: int) -> Operand:
     return Operand(name, view)
 
 
-def as_rows(plan: Plan, name: str, axis: int) -> Operand:
+def as_rows(plan: LaunchPlan, name: str, axis: int) -> Operand:
     """Like `readable`, and with the other axes listing evenly spaced rows, so that `pitch(axis)` holds."""
     if gain_axis(plan, name) not in (None, axis):
         return as_float(plan, name, axis)
@@ -72,7 +72,7 @@ def as_rows(plan: Plan, name: str, axis: int) -> Operand:
 
 @contextmanager
 def writable(
-    plan: Plan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
+    plan: LaunchPlan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
 ) -> Iterator[Operand]:
     """Where to write a value along `axis`. If a gain is in the way, it is a float temporary."""
     gained = gain_axis(plan, name)

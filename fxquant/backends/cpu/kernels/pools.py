@@ -21,8 +21,8 @@ from fxquant.backends.cpu.kernels.operands import (
     writable,
 )
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
-from fxquant.steps import AdaptiveAvgPool, AvgPool, MaxPool, Mean, Reduce
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.steps import AdaptiveAvgPool, AvgPool, MaxPool, Mean, Pool, Reduce
 
 Windows = Literal["none", "sliding", "adaptive"]
 """How an axis of the output maps to the input: one to one, by kernel and stride, or in equal shares."""
@@ -135,9 +135,9 @@ def _mean(
     zeros = (taps * k.integer("x_zero")).to(summed)
     means = [((total.value - zeros).to(divided) / divisor).to(F32) for total in totals]
     if x.storage == "uint8":
-        return [mean * k.real("x_step") for mean in means]
-    steps = k.load(F32.x(count * k.lanes), k.pointer("x_step") + column * 4).split(k.lanes)
-    return [mean * step for mean, step in zip(means, steps, strict=True)]
+        return [mean * k.real("x_scale") for mean in means]
+    scales = k.load(F32.x(count * k.lanes), k.pointer("x_scale") + column * 4).split(k.lanes)
+    return [mean * step for mean, step in zip(means, scales, strict=True)]
 
 
 def reduce_windows(
@@ -187,13 +187,15 @@ Reducer = MaxPool | AvgPool | AdaptiveAvgPool | Mean | Reduce
 class PoolKernel(StepKernel[Reducer]):
     name = "pool"
 
-    def channel_axis(self) -> int | None:
-        step = self.step
-        if isinstance(step, Mean | Reduce):
-            return None
-        return -1 - len(step.size if isinstance(step, AdaptiveAvgPool) else step.kernel)
+    @classmethod
+    def gives_up_on_nan(cls, step: Reducer) -> bool:
+        return isinstance(step, MaxPool | Reduce)
 
-    def plan(self, plan: Plan) -> None:
+    def channel_axis(self) -> int | None:
+        pooled = self.step.mixing.axes
+        return None if pooled is None else -1 - len(pooled)
+
+    def plan(self, plan: LaunchPlan) -> None:
         step, axis = self.step, self.channel_axis()
         if isinstance(step, Mean | Reduce):
             return self._plan_axes(plan, step)
@@ -202,8 +204,8 @@ class PoolKernel(StepKernel[Reducer]):
         with writable(plan, step.output, axis) as output:
             self._launch(plan, source, output, axis, range(axis + 1, 0))
 
-    def _source(self, plan: Plan, axis: int) -> Operand:
-        """Windows are walked in steps of a stride, so an expanded input is copied."""
+    def _source(self, plan: LaunchPlan, axis: int) -> Operand:
+        """Windows are walked in scales of a stride, so an expanded input is copied."""
         source = readable(plan, self.step.inputs[0], axis)
         if all(stride > 0 for stride in source.view.strides):
             return source
@@ -211,7 +213,7 @@ class PoolKernel(StepKernel[Reducer]):
         plan.copy(source.view, copy)
         return source._replace(view=copy)
 
-    def _plan_axes(self, plan: Plan, step: Mean | Reduce) -> None:
+    def _plan_axes(self, plan: LaunchPlan, step: Mean | Reduce) -> None:
         name, view = step.inputs[0], plan.view(step.inputs[0])
         rank = len(view.shape)
         reduced = [axis % rank - rank for axis in step.axes]
@@ -230,7 +232,7 @@ class PoolKernel(StepKernel[Reducer]):
                 output = output._replace(view=spread)
             self._launch(plan, source, output, axis, reduced)
 
-    def _plan_total(self, plan: Plan, name: str) -> None:
+    def _plan_total(self, plan: LaunchPlan, name: str) -> None:
         """Reduces everything, as one channel."""
         if gain_axis(plan, name) is None:
             source = Operand(name, plan.rows(name, -1, dense=True))
@@ -241,7 +243,9 @@ class PoolKernel(StepKernel[Reducer]):
             single = output._replace(view=output.view.restrided((1, 1), (0, 0)))
             self._launch(plan, source._replace(view=flat), single, -1, [-2])
 
-    def _launch(self, plan: Plan, x: Operand, y: Operand, lane_axis: int, pooled: Sequence[int]) -> None:
+    def _launch(
+        self, plan: LaunchPlan, x: Operand, y: Operand, lane_axis: int, pooled: Sequence[int]
+    ) -> None:
         step = self.step
         axes = [axis for axis in range(-len(x.view.shape), 0) if axis != lane_axis]
         arguments = x.arguments(plan, "x") | y.arguments(plan, "y")
@@ -252,9 +256,9 @@ class PoolKernel(StepKernel[Reducer]):
             fields |= {"x_pitch": x.view.strides[axis], "y_pitch": y.view.strides[axis]}
             if axis not in pooled:
                 kinds.append("none")
-            elif isinstance(step, MaxPool | AvgPool):
+            elif isinstance(step, Pool):
                 kinds.append("sliding")
-                dilation = step.dilation[axis] if isinstance(step, MaxPool) else 1
+                dilation = step.window.dilation[axis]
                 fields |= {"stride": step.stride[axis], "padding": step.padding[axis], "dilation": dilation}
                 fields["reach"] = dilation * (step.kernel[axis] - 1) + 1
                 taps *= step.kernel[axis]
@@ -282,7 +286,7 @@ class PoolKernel(StepKernel[Reducer]):
             **arguments,
         )
 
-    def _reduction(self, plan: Plan, x: Operand, y: Operand, taps: int) -> Reduction:
+    def _reduction(self, plan: LaunchPlan, x: Operand, y: Operand, taps: int) -> Reduction:
         quant = plan.formats.get(x.name)
         if isinstance(self.step, Reduce):
             return self.step.op

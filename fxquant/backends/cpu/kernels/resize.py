@@ -12,8 +12,8 @@ from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.operands import load_stored, load_vectors, readable, wide_vectors, writable
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program import dataflow, formulas, geometry
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.program import dataflow, formulas
 from fxquant.steps import Interpolate, Upsample
 
 _TASK_BYTES = 16384
@@ -23,7 +23,7 @@ Neighbours = tuple[Value, Value, Value]
 
 
 def _nearest(k: Builder, axis: int, place: Value) -> Value:
-    """`geometry.NearestRule`. A product of two float32 is exact in float64."""
+    """`NearestRule`. A product of two float32 is exact in float64."""
     product = (place.to(F32) + k.real("shift")).to(F64) * k.real(f"ratio{axis}").to(F64)
     nearest = ((product - k.real("lag").to(F64)).to(F32) + k.real("lag")).to(I64)
     return k.minimum(nearest, k.integer(f"length{axis}") - 1) * k.integer(f"x_pitch{axis}")
@@ -91,14 +91,14 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
         return dataflow.image_values(self.resources.program)
 
     def channel_axis(self) -> int:
-        return -1 - len(self.step.size or self.step.scale_factor or ())
+        return -1 - self.step.rank
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         step, axis, routine = self.step, self.channel_axis(), plan.resources.routine
         source = readable(plan, step.inputs[0], axis)
         with writable(plan, step.output, axis) as output:
             if isinstance(step, Interpolate):
-                ratios = geometry.linear_ratios(step, plan.shapes)
+                ratios = step.ratios(plan.shapes)
                 shift, lag = 0.0 if step.align_corners else 0.5, 0.0
                 code = routine(blend_neighbours, len(ratios), source.storage(plan), output.storage(plan))
             else:
@@ -109,7 +109,7 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                     launch_map(plan, converted, [source], axis)
                     source = converted
                 channels_last = plan.channels_last and step.inputs[0] in self._images
-                ratios, shift, lag = geometry.nearest_rule(step, plan.shapes, channels_last)
+                ratios, shift, lag = step.rule(plan.shapes, channels_last)
                 code = routine(copy_nearest, len(ratios), "float" if output.view.itemsize == 4 else "uint8")
             x, y = source.view, output.view
             arguments = source.arguments(plan, "x") | output.arguments(plan, "y")

@@ -8,7 +8,7 @@ from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import as_rows, writable
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program import formulas
 from fxquant.steps import Softmax
 
@@ -83,7 +83,11 @@ def softmax_rows(k: Builder, source: Storage, destination: Storage) -> None:
 class SoftmaxKernel(StepKernel[Softmax]):
     name = "softmax"
 
-    def plan(self, plan: Plan) -> None:
+    @classmethod
+    def gives_up_on_nan(cls, step: Softmax) -> bool:
+        return True
+
+    def plan(self, plan: LaunchPlan) -> None:
         step, shape = self.step, plan.shapes[self.step.output]
         axis = step.axis % len(shape) - len(shape)
         source, width = as_rows(plan, step.inputs[0], axis), shape[axis]

@@ -1,19 +1,15 @@
 """Reshapes, permutations and slices, which move nothing unless strides or formats force a copy."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import Operand, as_float, gain_axis
 from fxquant.backends.cpu.memory import View, dense_view
-from fxquant.backends.cpu.plan import Plan
-from fxquant.program import geometry
-from fxquant.program.program import Quant
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.program.formats import Quant
 from fxquant.program.sizes import Shape
-from fxquant.steps import Flatten, Permute, Reshape, Select, Slice, Transpose
-
-Viewer = Reshape | Flatten | Permute | Transpose | Slice | Select
+from fxquant.steps import Flatten, Permute, Reorder, Reshape, Select, Slice, Transpose, ViewStep
 
 
 def reshaped(view: View, shape: Shape) -> View | None:
@@ -46,21 +42,14 @@ def same_bytes(source: Quant | None, output: Quant | None, axis_after: int | Non
     return replace(source, axis=output.axis) == output and (source.gain is None or axis_after == output.axis)
 
 
-def _axis_after_reshape(before: Shape, after: Shape, axis: int) -> int | None:
-    def place(shape: Sequence[int], axis: int) -> tuple[int, int]:
-        return math.prod(shape[:axis]), shape[axis]
-
-    return next((new for new in range(-len(after), 0) if place(after, new) == place(before, axis)), None)
-
-
 @implements(Reshape, Flatten, Permute, Transpose, Slice, Select)
-class ViewKernel(StepKernel[Viewer]):
+class ViewKernel(StepKernel[ViewStep]):
     name = "view"
 
-    def plan(self, plan: Plan) -> None:
+    def plan(self, plan: LaunchPlan) -> None:
         name, output = self.step.inputs[0], self.step.output
         source, gained = Operand(name, plan.view(name)), gain_axis(plan, name)
-        moved_to = None if gained is None else self._axis_after(plan, gained)
+        moved_to = None if gained is None else self.step.axis_after(gained, plan.shapes)
         alike = same_bytes(plan.formats.get(name), plan.formats.get(output), moved_to)
         if gained is not None and not alike and not gained == moved_to == (gain_axis(plan, output) or gained):
             source = as_float(plan, name, gained)
@@ -72,18 +61,18 @@ class ViewKernel(StepKernel[Viewer]):
         else:
             plan.copy(view, plan.output(output, plan.best_axis(output, view)), (source.name, output))
 
-    def _apply(self, plan: Plan, view: View) -> View | None:
+    def _apply(self, plan: LaunchPlan, view: View) -> View | None:
         step = self.step
-        if isinstance(step, Permute | Transpose):
-            return view.permuted(geometry.axis_order(step, view.shape))
+        if isinstance(step, Reorder):
+            return view.permuted(step.order(view.shape))
         if isinstance(step, Slice):
-            start, count = geometry.slice_range(step, plan.shapes)
+            start, count = step.taken(plan.shapes)
             return view.narrowed(step.axis, start, count, step.step)
         if isinstance(step, Select):
             view = view.narrowed(step.axis, step.index % view.shape[step.axis], 1)
         return reshaped(view, plan.shapes[step.output])
 
-    def _copied(self, plan: Plan, source: View, is_output: bool) -> View:
+    def _copied(self, plan: LaunchPlan, source: View, is_output: bool) -> View:
         """A reshape's result in new memory, laid out as its readers want it if that takes one copy."""
         output = self.step.output
         shape = plan.shapes[output]
@@ -100,15 +89,3 @@ class ViewKernel(StepKernel[Viewer]):
         assert as_source is not None
         plan.copy(source, as_source)
         return result
-
-    def _axis_after(self, plan: Plan, axis: int) -> int | None:
-        """The axis of the output that an axis of the input becomes, if it stays whole."""
-        step, before, after = self.step, plan.shapes[self.step.inputs[0]], plan.shapes[self.step.output]
-        if isinstance(step, Permute | Transpose):
-            return geometry.axis_order(step, before).index(axis + len(before)) - len(before)
-        if isinstance(step, Slice):
-            return axis if before[axis] == after[axis] else None
-        if isinstance(step, Select):
-            dropped = step.axis % len(before) - len(before)
-            return None if dropped == axis else axis + (dropped > axis)
-        return _axis_after_reshape(before, after, axis)

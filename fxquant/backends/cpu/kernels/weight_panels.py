@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import F32, I8, I32, I64, Builder, Value
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.kernels.float_product import panel_vectors, panel_width
+from fxquant.backends.cpu.resources import Resources
 
 
 class Matrix(NamedTuple):

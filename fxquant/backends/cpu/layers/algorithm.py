@@ -8,11 +8,11 @@ import torch
 
 from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.backends.cpu.codegen.jit import Generator, Words
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.layers.problem import Filter, Sizes, channel_sums, filter_arguments
 from fxquant.backends.cpu.layers.staging import operand_shift
 from fxquant.backends.cpu.memory import LINE, ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 
 
 class Algorithm:
@@ -38,7 +38,7 @@ class Algorithm:
     def initial_sums(self, zero_point: int | None, shift: int) -> torch.Tensor:
         """What turns products with `byte - shift` into products with `byte - zero_point`.
 
-        A dynamic layer has no zero point yet: `finish` takes off each sample's own.
+        A dynamic layer has no zero point yet: `epilogue` takes off each sample's own.
         """
         return (self.weight_sums * (shift - (zero_point or 0))).to(torch.int32)
 
@@ -63,8 +63,8 @@ class Algorithm:
         routine = self.resources.routine
         return {role: routine(generator, width, option).bind(arguments) for role, width in widths.items()}
 
-    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
-        """`arguments`, which may be changed, holds those of `sizes`, the routines `finish` and `finish_last`,
+    def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+        """`arguments`, which may be changed, holds those of `sizes`, the routines `epilogue` and `epilogue_last`,
         the input `x` with its `x_pitch`, and the samples' `grids`, which lie `grid_pitch` apart."""
         raise NotImplementedError
 

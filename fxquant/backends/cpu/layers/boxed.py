@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I8, I64, PTR, Builder, Value
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.layers.algorithm import Algorithm, joined_groups, scratch_layout, scratch_parts
-from fxquant.backends.cpu.layers.finish import PLACE, grid_of, set_place
+from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
 from fxquant.backends.cpu.layers.multiply import multiply_listed, pack_panels
 from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, per_axis
 from fxquant.backends.cpu.layers.staging import as_operand, padding_byte
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.backends.cpu.targets import Target
 from fxquant.backends.cpu.threads import scratch_tag
 
@@ -51,7 +51,7 @@ def stage_line(k: Builder, itemsize: int, width: int, adjacent: bool) -> None:
 def boxed(k: Builder) -> None:
     """A task is one group for a rectangle of windows."""
     box, places, sums = scratch_parts(k, "box places sums")
-    outputs, steps, per_line, line_stride = k.integers("outputs steps per_line line_stride")
+    outputs, dwords, per_line, line_stride = k.integers("outputs dwords per_line line_stride")
     panel_channels, block, extents = (
         len(k.target.tile_rows) * k.lanes,
         BLOCK * k.lanes,
@@ -91,12 +91,12 @@ def boxed(k: Builder) -> None:
                 k.routine_if(channel + panel_channels >= outputs, "multiply")(
                     box + row * k.integer("pitch"),
                     count,
-                    k.pointer("weights") + group * k.integer("group_bytes") + channel * steps * 4,
+                    k.pointer("weights") + group * k.integer("group_bytes") + channel * dwords * 4,
                     k.pointer("initial") + (group * outputs + channel) * 4,
                     sums + (channel - block_start) * 4,
                 )
-            finish = k.routine_if(block_end.equals(outputs), "finish")
-            finish(sums, count, places + row * PLACE, group * outputs + block_start)
+            epilogue = k.routine_if(block_end.equals(outputs), "epilogue")
+            epilogue(sums, count, places + row * PLACE, group * outputs + block_start)
 
 
 class Boxed(Algorithm):
@@ -124,30 +124,30 @@ class Boxed(Algorithm):
         self.group_channels, self.channels = len(weights) // self.groups, weights.shape[1]
         self.stride, (height, width), gaps = filter.stride[1:], filter.kernel[1:], filter.dilation[1:]
         self.reach = (height - 1) * gaps[0] + 1, (width - 1) * gaps[1] + 1
-        # A run is taps that lie side by side. It is padded to whole steps, with weights of zero.
+        # A run is taps that lie side by side. It is padded to whole dwords, with weights of zero.
         span, depth = width if gaps[1] == 1 else 1, 4 // self.itemsize
         runs = weights[:, :, 0].permute(0, 2, 3, 1).reshape(len(weights), -1, span * self.channels)
         runs = F.pad(runs, (0, -runs.shape[-1] % depth)).to(torch.int8 if self.itemsize == 1 else torch.int16)
-        run_steps = runs.shape[-1] // depth
-        self.unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if run_steps % n == 0)
+        run_dwords = runs.shape[-1] // depth
+        self.unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if run_dwords % n == 0)
         self.pieces = [
-            (*divmod(h * gaps[0], self.stride[0]), w * gaps[1] * self.channels * self.itemsize + 4 * step)
+            (*divmod(h * gaps[0], self.stride[0]), w * gaps[1] * self.channels * self.itemsize + 4 * dword)
             for h in range(height)
             for w in range(0, width, span)
-            for step in range(0, run_steps, self.unrolled)
+            for dword in range(0, run_dwords, self.unrolled)
         ]
         packed = pack_panels(runs.reshape(self.groups, self.group_channels, 1, -1), resources, depth)
         self.pitch = self.stride[1] * self.channels * self.itemsize
         self.arguments |= {
             **self.panel_arguments(packed, self.groups, zero_point, self.itemsize),
             "channels": self.channels,
-            "steps": len(self.pieces) * self.unrolled,
+            "dwords": len(self.pieces) * self.unrolled,
             "pitch": self.pitch,
             "reach": self.reach[0],
         }
         self._routine = resources.routine(boxed).partial(self.arguments)
 
-    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+    def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         (_, height, width), vector = sizes.windows, 4 * self.target.lanes
         column_bands = ceil_div(width, _MOST_COLUMNS)
         columns = ceil_div(width, column_bands)

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.layers.algorithm import Algorithm, scratch_layout, scratch_parts
-from fxquant.backends.cpu.layers.finish import PLACE, grid_of, set_place
+from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
 from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, block_channels, per_axis
 from fxquant.backends.cpu.layers.staging import operand_shift, padding_byte
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 
 _WIDEST_KERNEL = 64
 _BOX_BYTES = 20 << 10
@@ -104,7 +104,7 @@ def depthwise(k: Builder) -> None:
             k.pointer("initial") + channel * 4,
         )
         grid = grid_of(k, sample)
-        finish, pending = k.routine_if(channel + block >= channels, "finish"), k.variable(0)
+        epilogue, pending = k.routine_if(channel + block >= channels, "epilogue"), k.variable(0)
         with k.loop(0, counts[0]) as row:
             line = box + row * stride[0] * k.integer("line_stride")
             k.routine("sum_line")(
@@ -115,7 +115,7 @@ def depthwise(k: Builder) -> None:
                 set_place(k, places, pending.value + column, pixel + (origin[1] + column) * step[1], grid)
             pending.value += counts[1]
             with k.when((pending.value + counts[1] > _MOST_COLUMNS) | row.equals(counts[0] - 1)):
-                finish(sums, pending.value, places, channel)
+                epilogue(sums, pending.value, places, channel)
                 pending.value = 0
 
 
@@ -150,7 +150,7 @@ class Depthwise(Algorithm):
         self._routine = resources.routine(depthwise).partial(self.arguments)
         self._sum_line = resources.routine(sum_line, self.shape)
 
-    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+    def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         shape, block, (_, height, width) = self.shape, block_channels(self.target), sizes.windows
         column_bands = ceil_div(width, _MOST_COLUMNS // shape.stride or 1)
         columns = round_up(ceil_div(width, column_bands), shape.tile)

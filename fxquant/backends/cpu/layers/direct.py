@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I64, Builder, Value
 from fxquant.backends.cpu.codegen.jit import Binding, Routine
-from fxquant.backends.cpu.kernel import Resources
-from fxquant.backends.cpu.layers import peaks
+from fxquant.backends.cpu.layers import overflows
 from fxquant.backends.cpu.layers.algorithm import (
     Algorithm,
     band_rows,
@@ -19,18 +18,19 @@ from fxquant.backends.cpu.layers.algorithm import (
     scratch_layout,
     scratch_parts,
 )
-from fxquant.backends.cpu.layers.finish import PLACE, ROWS_AHEAD
+from fxquant.backends.cpu.layers.epilogue import PLACE, ROWS_AHEAD
 from fxquant.backends.cpu.layers.multiply import (
     Product,
     multiply,
     pack_panels,
     prefetch_count,
-    prefetch_step,
+    prefetch_stride,
 )
 from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, block_channels
 from fxquant.backends.cpu.layers.staging import gather_windows, list_places
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.backends.cpu.targets import Target
 from fxquant.backends.cpu.threads import scratch_tag
 
@@ -42,12 +42,12 @@ _NEAR_ZERO = 24
 
 def direct(k: Builder, product: Product, gathers: bool) -> None:
     """A task is one block of a group's channels, for one band of windows."""
-    rows, band, at_once, groups, blocks, outputs, steps = k.integers(
-        "rows band at_once groups blocks outputs steps"
+    rows, band, at_once, groups, blocks, outputs, dwords = k.integers(
+        "rows band at_once groups blocks outputs dwords"
     )
     staging, places, sums = scratch_parts(k, "staging places sums")
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
-    small, peak_count = product.startswith("small"), scratch_tag(k) + 8
+    small, overflow_count = product.startswith("small"), scratch_tag(k) + 8
 
     def stage(first: Value, count: Value, inputs: Value) -> None:
         list_places(k, first, count, places)
@@ -55,30 +55,32 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
             k.routine("gather")(first, count, inputs, staging)
         if small:
             source = (staging, k.integer("pitch")) if gathers else (in_place, k.integer("x_pitch"))
-            k.routine("take_peaks")(*source, count, places, staging, *scratch_parts(k, "records"), peak_count)
-            with k.when(k.load(I64, peak_count).equals(peaks.TOO_MANY)):
+            k.routine("take_overflows")(
+                *source, count, places, staging, *scratch_parts(k, "records"), overflow_count
+            )
+            with k.when(k.load(I64, overflow_count).equals(overflows.TOO_MANY)):
                 k.routine("gather_words")(first, count, inputs, staging)
 
     def multiply_panel(group: Value, channel: Value, row: Value, count: Value, target: Value) -> None:
-        panel = k.pointer("weights") + group * k.integer("group_bytes") + channel * steps * 4
+        panel = k.pointer("weights") + group * k.integer("group_bytes") + channel * dwords * 4
         initial, last = (
             k.pointer("initial") + (group * outputs + channel) * 4,
             channel + panel_channels >= outputs,
         )
-        upcoming = panel + steps * (4 * panel_channels) + prefetch_count(k, product, row, steps) * fetch
+        upcoming = panel + dwords * (4 * panel_channels) + prefetch_count(k, product, row, dwords) * fetch
         rest = initial, target, upcoming, fetch
         if not small:
             source = (staging if gathers else in_place) + row * k.integer("pitch")
             return k.routine_if(last, "multiply")(source, count, panel, *rest)
-        found, (records, wide) = k.load(I64, peak_count), scratch_parts(k, "records wide")
-        for too_many in k.either(found.equals(peaks.TOO_MANY)):
+        found, (records, wide) = k.load(I64, overflow_count), scratch_parts(k, "records wide")
+        for too_many in k.either(found.equals(overflows.TOO_MANY)):
             if too_many:
                 vectors = (k.minimum(outputs - channel, panel_channels) + k.lanes - 1) // k.lanes
                 k.routine("widen_panel")(panel, vectors, wide)
                 k.routine_if(last, "multiply_words")(staging, count, wide, *rest)
             else:
                 k.routine_if(last, "multiply")(staging, count, panel, *rest)
-                k.routine_if(last, "add_peaks")(records, found, panel, target)
+                k.routine_if(last, "add_overflows")(records, found, panel, target)
 
     begin, end, _ = k.task_range()
     with k.loop(begin // blocks, (end + blocks - 1) // blocks) as unit:
@@ -91,15 +93,15 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
         with k.when(k.load(I64, scratch_tag(k)).differs(unit + 1)):
             k.store(unit + 1, scratch_tag(k))
             stage(first, count, inputs)
-        fetch = prefetch_step(k, product, steps * (4 * panel_channels), count, steps)
+        fetch = prefetch_stride(k, product, dwords * (4 * panel_channels), count, dwords)
         with k.loop(k.maximum(begin - unit * blocks, 0), k.minimum(end - unit * blocks, blocks)) as index:
             start = index * block
-            finish = k.routine_if(index.equals(blocks - 1), "finish")
+            epilogue = k.routine_if(index.equals(blocks - 1), "epilogue")
             with k.loop(0, count, at_once) as row:
                 some = k.minimum(count - row, at_once)
                 with k.loop(start, k.minimum(start + block, outputs), panel_channels) as channel:
                     multiply_panel(group, channel, row, some, sums + (channel - start) * 4)
-                finish(sums, some, places + row * PLACE, group * outputs + start)
+                epilogue(sums, some, places + row * PLACE, group * outputs + start)
 
 
 def product_for(filter: Filter, zero_point: int | None, target: Target) -> Product:
@@ -107,7 +109,7 @@ def product_for(filter: Filter, zero_point: int | None, target: Target) -> Produ
         return "words"
     if target.byte_products:
         return "bytes"
-    # Images, with their few channels, fill their range. Few outputs would not repay the search for peaks.
+    # Images, with their few channels, fill their range. Few outputs would not repay the search for overflows.
     outputs, inputs = len(filter.weights) // filter.groups, filter.weights.shape[1]
     if not target.small_tile_rows or inputs <= 4 or outputs <= 2 * target.lanes:
         return "words"
@@ -146,19 +148,19 @@ class Direct(Algorithm):
         )
         if self.product == "small signed":
             packed ^= -128
-        self.steps = ceil_div(matrix.shape[-1] * self.itemsize, 4)
+        self.dwords = ceil_div(matrix.shape[-1] * self.itemsize, 4)
         self.blocks = ceil_div(self.group_channels, block_channels(target))
         self.arguments |= {
             **self.panel_arguments(packed, self.groups, zero_point, self.itemsize),
             "blocks": self.blocks,
             "channels": self.channels,
-            "steps": self.steps,
+            "dwords": self.dwords,
         }
         self._block_bytes, self._tile = 4 * block_channels(target), self.tile_rows
         # Few weights stay in the cache anyway, and then it is better that the band does too.
         budget = _L1_BAND if packed.nbytes <= _L1_BAND else target.l2_bytes * 3 // 8
-        self._most_rows = min(budget // (4 * self.steps + self._block_bytes), _MOST_ROWS)
-        # A few rows at a time, so that what `finish` prefetches arrives during the next product.
+        self._most_rows = min(budget // (4 * self.dwords + self._block_bytes), _MOST_ROWS)
+        # A few rows at a time, so that what `epilogue` prefetches arrives during the next product.
         self._at_once = round_up(ROWS_AHEAD, self._tile) if prefetches and not self.small else None
         self._stagings: dict[tuple[int, bool], Staging] = {}
 
@@ -168,20 +170,20 @@ class Direct(Algorithm):
         taps = [range(0, size * gap, gap) for size, gap in zip(self.kernel, self.dilation, strict=True)]
         runs, run = list(itertools.product(taps[0], taps[1], taps[2][::span])), span * self.channels
 
-        def gather(itemsize: int, steps: int) -> tuple[Routine, int]:
+        def gather(itemsize: int, dwords: int) -> tuple[Routine, int]:
             width = min(max(1 << (run - 1).bit_length(), 16), max(vector // itemsize, 16))
-            pitch = odd_lines(4 * steps + max(width * itemsize, vector))
+            pitch = odd_lines(4 * dwords + max(width * itemsize, vector))
             return routine(gather_windows, itemsize, width, run <= width), pitch
 
-        gathers = {} if in_place else {"gather": gather(self.itemsize, self.steps)}
+        gathers = {} if in_place else {"gather": gather(self.itemsize, self.dwords)}
         pitch = (
             gathers["gather"][1]
             if gathers
-            else round_up(4 * self.steps + 4, vector)
+            else round_up(4 * self.dwords + 4, vector)
             if self.small
             else x_pitch
         )
-        sizes = {"pitch": pitch, "steps": self.steps, "length": self.length}
+        sizes = {"pitch": pitch, "dwords": self.dwords, "length": self.length}
         arguments: dict[str, Any] = {
             "span": span,
             "runs": list(itertools.chain(*runs)),
@@ -190,12 +192,12 @@ class Direct(Algorithm):
         }
         arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
         if self.small:
-            signed, gathers["gather_words"] = self.product == "small signed", gather(2, 2 * self.steps)
-            words = {"pitch": gathers["gather_words"][1], "steps": 2 * self.steps}
+            signed, gathers["gather_words"] = self.product == "small signed", gather(2, 2 * self.dwords)
+            words = {"pitch": gathers["gather_words"][1], "dwords": 2 * self.dwords}
             arguments |= self.for_panels("multiply_words", multiply, "words", **words)
-            arguments |= self.for_panels("add_peaks", peaks.add_peaks, signed)
-            arguments["take_peaks"] = routine(peaks.take_peaks, signed).bind(sizes)
-            arguments["widen_panel"] = routine(peaks.widen_panel, signed).bind(sizes)
+            arguments |= self.for_panels("add_overflows", overflows.add_overflows, signed)
+            arguments["take_overflows"] = routine(overflows.take_overflows, signed).bind(sizes)
+            arguments["widen_panel"] = routine(overflows.widen_panel, signed).bind(sizes)
         arguments |= self.arguments
         return Staging(
             routine(direct, self.product, not in_place).partial(arguments),
@@ -203,7 +205,7 @@ class Direct(Algorithm):
             max((pitch for _, pitch in gathers.values()), default=0),
         )
 
-    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+    def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         unpadded = self.pointwise and sizes.input == sizes.windows and not any(sizes.start)
         key = arguments["x_pitch"], unpadded and self.itemsize == 1 and not self.target.signed_bytes
         if key not in self._stagings:
@@ -213,7 +215,7 @@ class Direct(Algorithm):
             arguments[name] = gather.bind(arguments)
         rows, block_bytes = sizes.batch * math.prod(sizes.windows), self._block_bytes
         # Threads that split the channels all read every row; those that split the rows, every weight.
-        row_bytes, outputs = 4 * self.steps, self.group_channels
+        row_bytes, outputs = 4 * self.dwords, self.group_channels
         splits_channels = row_bytes * outputs > 2 * rows * (row_bytes + outputs)
         shares = self.groups * (self.blocks if splits_channels else 2)
         band = band_rows(
@@ -223,8 +225,8 @@ class Direct(Algorithm):
             places=band * PLACE,
             sums=band * block_bytes,
             staging=band * staging.row_bytes,
-            records=self.small and peaks.record_bytes(band, self.steps),
-            wide=self.small * 2 * self.steps * block_bytes,
+            records=self.small and overflows.record_bytes(band, self.dwords),
+            wide=self.small * 2 * self.dwords * block_bytes,
         )
         arguments.update(layout, rows=rows, band=band, at_once=self._at_once or band)
         plan.add(

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from fxquant.backends.cpu.codegen import F32, I32, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.memory import ceil_div
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.program import formulas
 from fxquant.steps import Layer
 
@@ -87,14 +87,14 @@ class DynamicInput:
         self._gain = None if gain is None else resources.constant(gain)
         self._key = axis, self._qmax, None if gain is None else gain.numpy().tobytes()
 
-    def plan(self, plan: Plan) -> dict[str, Any]:
+    def plan(self, plan: LaunchPlan) -> dict[str, Any]:
         """The input arguments of a `Call`. Layers that round one value alike, as Q, K and V do, share them."""
         key = self._name, self._key
         if key not in plan.shared:
             plan.shared[key] = self._round(plan)
         return plan.shared[key]
 
-    def _round(self, plan: Plan) -> dict[str, Any]:
+    def _round(self, plan: LaunchPlan) -> dict[str, Any]:
         name, axis, shape = self._name, self._axis, plan.shapes[self._name]
         x, storage = plan.rows(name, axis), plan.storage(name, axis)
         samples, channels, rows = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis:]) // shape[axis]

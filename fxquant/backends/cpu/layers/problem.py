@@ -13,7 +13,7 @@ from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.targets import Target
 from fxquant.core.layouts import to_rows
-from fxquant.program.program import Constants
+from fxquant.program.formats import Constants
 from fxquant.steps import Conv, ConvTranspose, Layer
 
 AXES = "dhw"
@@ -108,7 +108,7 @@ def channel_sums(weights: torch.Tensor, absolute: bool = False) -> torch.Tensor:
 def centred_weights(layer: Layer, constants: Constants) -> torch.Tensor:
     """The weights as a `Filter` holds them, with all the taps of a transposed conv."""
     values = constants[layer.weight.values].detach()
-    rows = to_rows(values, layer.groups if isinstance(layer, ConvTranspose) else None)
+    rows = to_rows(values, layer.transposed_groups)
     if layer.weight.zero_point is not None and constants[layer.weight.zero_point].any():
         rows = rows.to(torch.int16) - constants[layer.weight.zero_point].to(torch.int16)[:, None]
         if rows.min() >= -128 and rows.max() <= 127:

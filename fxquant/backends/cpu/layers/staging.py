@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fxquant.backends.cpu.codegen import I8, I16, I64, PTR, Builder, Value
-from fxquant.backends.cpu.layers.finish import grid_of, set_place
+from fxquant.backends.cpu.layers.epilogue import grid_of, set_place
 from fxquant.backends.cpu.layers.problem import per_axis
 from fxquant.backends.cpu.targets import Target
 

@@ -7,7 +7,7 @@ because the true result, times the power of two in the divisor, is known to fit.
 from collections.abc import Iterator
 
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
-from fxquant.backends.cpu.layers.finish import PLACE, grid_of, set_place
+from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
 from fxquant.backends.cpu.layers.problem import BLOCK, per_axis
 from fxquant.backends.cpu.layers.staging import padding_byte
 from fxquant.backends.cpu.layers.toom_cook import Form, combination, evaluated, interpolated

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I64, Builder
-from fxquant.backends.cpu.kernel import Resources
 from fxquant.backends.cpu.layers.algorithm import (
     Algorithm,
     band_rows,
@@ -17,8 +16,8 @@ from fxquant.backends.cpu.layers.algorithm import (
     scratch_parts,
 )
 from fxquant.backends.cpu.layers.direct import product_for
-from fxquant.backends.cpu.layers.finish import PLACE
-from fxquant.backends.cpu.layers.multiply import multiply, pack_panels, prefetch_step
+from fxquant.backends.cpu.layers.epilogue import PLACE
+from fxquant.backends.cpu.layers.multiply import multiply, pack_panels, prefetch_stride
 from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, block_channels, channel_sums
 from fxquant.backends.cpu.layers.toom_cook import LARGEST_SIZE, Form, form, gain
 from fxquant.backends.cpu.layers.transforms import (
@@ -28,7 +27,8 @@ from fxquant.backends.cpu.layers.transforms import (
     transform_weights,
 )
 from fxquant.backends.cpu.memory import ceil_div, round_up
-from fxquant.backends.cpu.plan import Plan
+from fxquant.backends.cpu.plan import LaunchPlan
+from fxquant.backends.cpu.resources import Resources
 from fxquant.backends.cpu.targets import Target
 from fxquant.backends.cpu.threads import scratch_tag
 
@@ -37,7 +37,7 @@ Forms = tuple[Form, Form]
 _KEPT_TRANSFORMED = 300 << 10
 """Transformed weights are up to eight times as large. Above this many bytes they are made as they are used."""
 _SMALL_BAND, _LARGE_BAND = 96 << 10, 1 << 20
-_ROWS_FINISHED = 64
+_EPILOGUE_ROWS = 64
 
 # What one position of one vector costs, in dot products: to transform inputs, results and weights, and to read
 # transformed weights from memory. Measured on Ice Lake for targets with `byte_products`, and on Zen 3.
@@ -48,13 +48,13 @@ _DIRECT_COST = {"bytes": (0.25, 0.08), "small": (0.38, 0.5), "words": (0.5, 0.15
 
 def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> None:
     """A task is one block of channels for one band of tiles, with a matrix product for each position."""
-    tiles, band, blocks, outputs, steps = k.integers("tiles band blocks outputs steps")
+    tiles, band, blocks, outputs, dwords = k.integers("tiles band blocks outputs dwords")
     staging, patch, places, products, sums, row_panels = scratch_parts(
         k, "staging patch places products sums row_panels"
     )
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
     results, positions = high.outputs * wide.outputs, high.size * wide.size
-    channel_bytes = steps * (2 * high.taps * wide.taps if transforms_weights else 4 * positions)
+    channel_bytes = dwords * (2 * high.taps * wide.taps if transforms_weights else 4 * positions)
     with k.tasks() as task:
         band_index, index = k.unravel(task, blocks)
         first, start = band_index * band, index * block
@@ -65,13 +65,15 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
         with k.loop(start, end, panel_channels) as channel:
             weights = k.pointer("weights") + channel * channel_bytes
             width = k.minimum((outputs - channel + k.lanes - 1) & -k.lanes, panel_channels)
-            panel_bytes, share = width * steps * 4, channel_bytes * panel_channels // positions
+            panel_bytes, share = width * dwords * 4, channel_bytes * panel_channels // positions
             multiply_panel = k.routine_if(channel + panel_channels >= outputs, "multiply")
-            fetch = prefetch_step(k, "words", share, count, steps)
+            fetch = prefetch_stride(k, "words", share, count, dwords)
             with k.loop(0, high.size) as row:
                 if transforms_weights:
                     stride = panel_bytes + 64
-                    k.routine("transform_weights")(row, weights, width // k.lanes * steps, row_panels, stride)
+                    k.routine("transform_weights")(
+                        row, weights, width // k.lanes * dwords, row_panels, stride
+                    )
                 with k.loop(0, wide.size) as column:
                     position = row * wide.size + column
                     if transforms_weights:
@@ -90,14 +92,14 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
                         upcoming,
                         fetch,
                     )
-        with k.loop(0, count, _ROWS_FINISHED // results) as tile:
-            some = k.minimum(count - tile, _ROWS_FINISHED // results)
+        with k.loop(0, count, _EPILOGUE_ROWS // results) as tile:
+            some = k.minimum(count - tile, _EPILOGUE_ROWS // results)
             initial = k.pointer("initial") + start * 4
             k.routine("transform_results")(
                 products + tile * (4 * block), some, (end - start) * 4, initial, sums
             )
-            finish = k.routine_if(end.equals(outputs), "finish")
-            finish(sums, some * results, places + tile * (results * PLACE), start)
+            epilogue = k.routine_if(end.equals(outputs), "epilogue")
+            epilogue(sums, some * results, places + tile * (results * PLACE), start)
 
 
 def _tile_counts(forms: Forms, windows: Triple, dilation: Triple) -> list[int]:
@@ -116,7 +118,7 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
     plain = filter.groups == depth == 1 and filter.stride == (1, 1, 1) and filter.weights.dtype == torch.int8
     if not plain or not target.word_products or max(kernel) == 1:
         return None
-    vectors, steps = ceil_div(outputs, target.lanes), ceil_div(inputs, 2)
+    vectors, dwords = ceil_div(outputs, target.lanes), ceil_div(inputs, 2)
     per_vector, to_stage = _DIRECT_COST[product_for(filter, 0, target)]
     input_cost, result_cost, weight_cost, read_cost = _TRANSFORM_COSTS[target.byte_products]
     direct = batch * math.prod(windows) * inputs * math.prod(kernel) * (per_vector * vectors + to_stage)
@@ -130,9 +132,11 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
         ):
             continue
         tiles = batch * math.prod(_tile_counts((high, wide), windows, filter.dilation))
-        per_tile = steps * vectors + input_cost * ceil_div(steps, target.lanes) + result_cost * vectors
+        per_tile = dwords * vectors + input_cost * ceil_div(dwords, target.lanes) + result_cost * vectors
         keeps = _keeps_transformed(filter, (high, wide))
-        cost = tiles * per_tile + steps * vectors * (read_cost if keeps else weight_cost * max(tiles / 48, 1))
+        cost = tiles * per_tile + dwords * vectors * (
+            read_cost if keeps else weight_cost * max(tiles / 48, 1)
+        )
         if cost * high.size * wide.size < least:
             best, least = (high, wide), cost * high.size * wide.size
     return best
@@ -145,7 +149,7 @@ def _pack_transformed(forms: Forms, weights: torch.Tensor, resources: Resources)
 
 
 def _pack_taps(weights: torch.Tensor, resources: Resources) -> torch.Tensor:
-    """In the order panel, step, vector, tap, lane, and the step's two inputs."""
+    """In the order panel, dword, vector, tap, lane, and the dword's two inputs."""
     (outputs, inputs, taps), lanes = weights.shape, resources.target.lanes
     if inputs % 2 or outputs % lanes:
         weights = F.pad(weights, (0, 0, 0, inputs % 2, 0, -outputs % lanes))
@@ -171,7 +175,7 @@ class Winograd(Algorithm):
         channels = filter.weights.shape[1]
         pack = _pack_taps if self.transforms_weights else functools.partial(_pack_transformed, forms)
         packed = pack(filter.weights.flatten(2), resources)
-        self.steps, self.blocks = (
+        self.dwords, self.blocks = (
             ceil_div(channels, 2),
             ceil_div(self.group_channels, block_channels(self.target)),
         )
@@ -184,11 +188,11 @@ class Winograd(Algorithm):
             "centring": resources.constant((self.weight_sums * (-128 * share)).to(torch.int32)),
             "zeros": resources.constant(torch.zeros(block_channels(self.target), device="cpu")),
             "initial": resources.constant(self.initial_sums(zero_point, 128)),
-            **self.for_panels("multiply", multiply, "words", pitch=self.pitch, steps=self.steps),
+            **self.for_panels("multiply", multiply, "words", pitch=self.pitch, dwords=self.dwords),
             "blocks": self.blocks,
             "outputs": self.group_channels,
             "channels": channels,
-            "steps": self.steps,
+            "dwords": self.dwords,
             "pitch": self.pitch,
             "patch_pitch": patch_pitch,
         }
@@ -200,7 +204,7 @@ class Winograd(Algorithm):
             for generator in (transform_inputs, transform_results)
         }
 
-    def plan(self, plan: Plan, sizes: Sizes, arguments: dict[str, Any]) -> None:
+    def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         high, wide = self.forms
         tiles_h, tiles_w = _tile_counts(self.forms, sizes.windows, self.dilation)
         tiles, block_bytes = sizes.batch * tiles_h * tiles_w, 4 * block_channels(self.target)
@@ -214,11 +218,11 @@ class Winograd(Algorithm):
         }
         layout = scratch_layout(
             places=band * high.outputs * wide.outputs * PLACE,
-            sums=_ROWS_FINISHED * block_bytes,
+            sums=_EPILOGUE_ROWS * block_bytes,
             patch=self._patch_bytes,
             products=self.positions * strides["product_stride"],
             staging=self.positions * strides["staged_stride"],
-            row_panels=self.transforms_weights * wide.size * (self.steps * block_bytes + 64),
+            row_panels=self.transforms_weights * wide.size * (self.dwords * block_bytes + 64),
         )
         arguments.update(layout, **strides, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
         for name, transform in self._transforms.items():

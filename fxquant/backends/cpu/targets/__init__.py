@@ -8,10 +8,10 @@ import sys
 import warnings
 
 from fxquant.backends.cpu.codegen.jit import llvm
+from fxquant.backends.cpu.codegen.target import Target
 from fxquant.backends.cpu.targets.avx2 import Avx2
 from fxquant.backends.cpu.targets.avx512_vnni import Avx512Vnni
 from fxquant.backends.cpu.targets.avx_vnni import AvxVnni
-from fxquant.backends.cpu.targets.base import Target
 from fxquant.backends.cpu.targets.neon_dot import NeonDot
 from fxquant.core.errors import ConfigError, FxQuantWarning
 

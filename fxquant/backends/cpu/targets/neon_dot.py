@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from fxquant.backends.cpu.codegen.instructions import Instructions
+from fxquant.backends.cpu.codegen.target import Target
 from fxquant.backends.cpu.codegen.values import I8, I16, I32, Value
-from fxquant.backends.cpu.targets.base import Target
 
 _YIELD = 1
 

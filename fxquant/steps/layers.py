@@ -1,0 +1,298 @@
+"""What convs, transposed convs and linears have in common, and linears themselves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+
+from fxquant.core.layouts import from_rows
+from fxquant.program import formulas
+from fxquant.program.checks import FLOAT32, Checker
+from fxquant.program.formats import Constants, Quant, along, exact_scale, rounding_of
+from fxquant.program.formulas import Activation, Epilogue, Rounding
+from fxquant.program.frame import MATH, Frame
+from fxquant.program.mixing import by_rows
+from fxquant.program.nan_masks import Mask, Reach, any_along
+from fxquant.program.onnx.activations import activated, commutes_with_gain
+from fxquant.program.onnx.writer import NO_GAIN, Amounts, StepWriter
+from fxquant.program.program import Step
+from fxquant.program.shapes import broadcast, expect_channels
+from fxquant.program.sizes import Shape, Shapes
+from fxquant.steps.weights import Rows, Weight
+
+__all__ = ["Layer", "Linear"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer(Step, abstract=True):
+    """`activation(layer(inputs[0]) + bias + inputs[1])`; the residual `inputs[1]` is optional.
+
+    "static": `inputs[0]` is uint8. Its gain, if any, is already divided out of the weight.
+    "dynamic": `inputs[0]` times `input_gain` is rounded to 0..`input_qmax` over the range of its finite values
+    and zero: a range per row for a linear, per sample for a conv. The gain is divided out likewise.
+    "float": the input is not rounded; the weight is dequantized, or is float.
+    """
+
+    mode: Literal["static", "dynamic", "float"]
+    weight: Weight
+    bias: str | None = None
+    activation: Activation | None = None
+    input_gain: str | None = None
+    input_qmax: int = 255
+
+    input_counts = range(1, 3)
+    rounds_output = True
+
+    @property
+    def rank(self) -> int:
+        """How many axes follow the channel axis of the input and the output."""
+        return len(self.weight.shape) - 2
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Of the input and of the output."""
+        return self.weight.shape[1], self.weight.shape[0]
+
+    @property
+    def transposed_groups(self) -> int | None:
+        return None
+
+    def margins(self, shapes: Shapes) -> list[tuple[int, int]]:
+        """The zeros that the input gets before and after each spatial axis; a negative amount crops."""
+        return []
+
+    def macs(self, shapes: Shapes) -> int:
+        return math.prod(shapes[self.output]) * math.prod(self.weight.shape[1:])
+
+    def rows(self, constants: Constants) -> Rows:
+        return self.weight.rows(constants, self.transposed_groups)
+
+    def check_fields(self, check: Checker) -> None:
+        """A subclass first checks the weight's rank and its own fields, which `channels` relies on."""
+        weight, (inputs, outputs) = self.weight, self.channels
+        weight.check(check, outputs, whole_zero_points=self.mode != "float" or self.rank > 0)
+        if self.mode != "float":
+            plain = weight.scale is not None and weight.bits == 8 and weight.group_size is None
+            check.require(plain, f"a {self.mode} layer needs int8 weights with one scale per channel")
+        check.require(self.mode != "static" or self.inputs[0] in check.formats, "its input has no format")
+        check.lengths("input limit", (self.input_qmax, 256 - self.input_qmax), 2, 1)
+        if self.bias is not None:
+            check.constant(self.bias, (outputs,))
+        if self.input_gain is not None:
+            check.require(self.mode == "dynamic", "only a dynamic layer has an input gain")
+            check.bounded(self.input_gain, (inputs,), FLOAT32.tiny, FLOAT32.max)
+
+    def sums_shape(self, shapes: Shapes) -> Shape:
+        """The output's shape before a residual broadcasts it."""
+        raise NotImplementedError
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        shape = self.sums_shape(shapes)
+        return broadcast(self, shape, shapes[self.inputs[1]]) if len(self.inputs) > 1 else shape
+
+    def epilogue(self, formats: Mapping[str, Quant], constants: Constants) -> Epilogue:
+        """With as much as possible folded into the multiplier and the offset.
+
+        In "float" mode the sums are taken to be of the dequantized weight.
+        """
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        multiplier, offset = one, 0 * one
+        if self.mode != "float" and self.weight.scale is not None:
+            multiplier = along(constants[self.weight.scale].double(), self.rank)
+        if self.mode == "static":
+            multiplier = multiplier * formats[self.inputs[0]].scale
+        if self.bias is not None:
+            offset = along(constants[self.bias].double(), self.rank)
+
+        residual = None if len(self.inputs) == 1 else one
+        if residual is not None and (stored := formats.get(self.inputs[1])) is not None:
+            residual = exact_scale(stored, constants)
+            offset = offset - residual * stored.zero_point
+
+        activation, output = self.activation, formats.get(self.output)
+        rounding = None if output is None else rounding_of(output, constants)
+        if output is not None and _commutes_with_scaling(activation, output):
+            scale = exact_scale(output, constants)
+            multiplier, offset = multiplier / scale, offset / scale
+            residual = None if residual is None else residual / scale
+            if activation is None or activation.kind == "clamp":
+                offset = offset + output.zero_point
+                activation, rounding = None, Rounding(None, *_limits(activation, output), 0)
+            elif rounding is not None:
+                rounding = Rounding(None, rounding.low, rounding.high, rounding.zero_point)
+        residual = None if residual is None else residual.float()
+        return Epilogue(multiplier.float(), offset.float(), residual, activation, rounding)
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        """Integer sums are taken in float64, which holds them exactly."""
+        source, rows, input_scale = self.inputs[0], self.rows(frame.constants), None
+        if self.mode == "float":
+            x, weight = frame.real(source), rows.floats()
+        else:
+            if self.mode == "static":
+                x = frame.stored[source] - frame.formats[source].zero_point
+            else:
+                x, input_scale = self._quantize_over_own_range(frame)
+            x, weight = x.double(), rows.values.double() - rows.zero_point[:, None]
+        sums = self._sums(x, from_rows(weight, self.weight.shape, self.transposed_groups), frame.shapes)
+        # Rounding undoes the error of any transform-based algorithm that a device may pick.
+        sums = sums if self.mode == "float" else sums.round().float()
+        epilogue = self.epilogue(frame.formats, frame.constants)
+        residual = frame.stored[self.inputs[1]] if len(self.inputs) > 1 else None
+        y = formulas.apply_epilogue(MATH, sums, epilogue, residual, input_scale)
+        return y if epilogue.rounding is None else y.round() + epilogue.rounding.zero_point
+
+    def _sums(self, x: torch.Tensor, weight: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _quantize_over_own_range(self, frame: Frame) -> tuple[torch.Tensor, torch.Tensor]:
+        """The input's integers less their zero point, and the scale of each row or sample."""
+        x = frame.real(self.inputs[0])
+        if self.input_gain is not None:
+            x = x * along(frame.constants[self.input_gain], self.rank)
+        axes, finite = tuple(range(-self.rank - 1, 0)), x.nan_to_num(0, 0, 0)
+        least, most = finite.amin(axes, keepdim=True), finite.amax(axes, keepdim=True)
+        scale, inverse, zero_point = formulas.dynamic_grid(MATH, least, most, self.input_qmax)
+        return formulas.dynamic_quantize(MATH, x, inverse, zero_point, self.input_qmax) - zero_point, scale
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        """A subclass passes the mask of its sums."""
+        return mask | reach.of(self.inputs[1]) if len(self.inputs) > 1 else mask
+
+    def write_onnx(self, w: StepWriter) -> str:
+        """A gain on the output goes into the weight's scales and the bias."""
+        channels = self.channels[1]
+        if commutes_with_gain(self.activation) and w.gain_of(self.output).shape == (
+            channels,
+            *[1] * self.rank,
+        ):
+            w.absorb_gain(self, mixed_axes=())
+        gain = w.gain.flatten().expand(channels)
+        bias = None if self.bias is None else w.constants[self.bias] * gain
+        rows, source = self.rows(w.constants).filled_up().times(gain), self.inputs[0]
+        if self.mode == "dynamic":
+            y = self._write_dynamic(w, rows)
+        else:
+            # A static input's gain is divided out of the weight.
+            x = w.real(
+                source, w.gain_of(source) if self.mode == "static" else NO_GAIN, self._onnx_zeros(rows)
+            )
+            whole_bias = None
+            if self.mode == "static" and bias is not None and self._takes_bias(w):
+                rows, whole_bias, bias = *self._write_whole_bias(w, rows, bias), None
+            y = self._write_sums(w, x, rows, whole_bias)
+        y = self._write_rounded(w, y if bias is None else w.op("Add", y, along(bias, self.rank)))
+        if len(self.inputs) > 1:
+            residual = w.real(self.inputs[1])
+            if self.rank and w.example_shape(self.inputs[1]) != w.example_shape(self.output):
+                # OpenVINO fails on, or misreads, a residual that it fuses into a conv and must broadcast.
+                y, residual = w.fenced(y), w.fenced(residual)
+            y = w.op("Add", y, residual)
+        return activated(w, self, y, self.activation)
+
+    def _write_whole_bias(self, w: StepWriter, rows: Rows, bias: torch.Tensor) -> tuple[Rows, str]:
+        input_scale = w.program.formats[self.inputs[0]].scale
+        rows = rows.with_room_for(bias / input_scale)
+        assert rows.scale is not None
+        scale = (rows.scale * input_scale).clamp(min=FLOAT32.tiny)
+        whole = (bias / scale).round().clamp(-(2.0**30) * 1.5, 2.0**30 * 1.5).to(torch.int32)
+        return rows, w.op("DequantizeLinear", whole, scale, axis=0)
+
+    def _write_dynamic(self, w: StepWriter, rows: Rows) -> str:
+        """Each row is divided by its own scale, so that the Q node's is 1 and an integer kernel can follow."""
+        source, qmax = self.inputs[0], float(self.input_qmax)
+        x = w.real(
+            source, NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
+        )
+        axes = list(range(w.rank(source) - self.rank - 1, w.rank(source)))
+        least = w.op("Min", w.op("ReduceMin", x, axes), 0.0)
+        most = w.op("Max", w.op("ReduceMax", x, axes), 0.0)
+        scale = w.op("Max", w.op("Div", w.op("Sub", most, least), qmax), FLOAT32.tiny)
+        zero_point = w.op("Round", w.op("Div", w.op("Neg", least), scale))
+        shifted = w.op("Add", w.op("Div", x, scale), zero_point)
+        whole = w.rounded(shifted if qmax == 255 else w.op("Min", shifted, qmax), Quant(1.0, 0))
+        return w.op("Mul", self._write_centred_sums(w, whole, zero_point, rows), scale)
+
+    def _onnx_zeros(self, rows: Rows) -> Amounts:
+        """What the input needs before the ONNX op: zeros for the weight's filler, or padding that is no attribute."""
+        return ()
+
+    def _takes_bias(self, w: StepWriter) -> bool:
+        """Whether the ONNX op has an operand for it."""
+        return True
+
+    def _write_sums(self, w: StepWriter, x: str, rows: Rows, bias: str | None = None) -> str:
+        """`x` has had its `_onnx_zeros`."""
+        raise NotImplementedError
+
+    def _write_centred_sums(self, w: StepWriter, whole: str, zero_point: str, rows: Rows) -> str:
+        """The sums of `whole - zero_point`."""
+        raise NotImplementedError
+
+    def _write_rounded(self, w: StepWriter, sums: str) -> str:
+        """The sums as the residual and the activation get them."""
+        return sums
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Layer):
+    mixing = by_rows(-1)
+
+    def check_fields(self, check: Checker) -> None:
+        check.require(self.rank == 0, "its weight's rank is wrong")
+        check.lengths("weight shape", self.weight.shape, 2, 1)
+        super().check_fields(check)
+
+    def sums_shape(self, shapes: Shapes) -> Shape:
+        expect_channels(self, shapes[self.inputs[0]], -1, self.weight.shape[1])
+        return (*shapes[self.inputs[0]][:-1], self.weight.shape[0])
+
+    def _sums(self, x: torch.Tensor, weight: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+        return F.linear(x, weight)
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return super().nan_mask(any_along(mask, -1), reach)
+
+    def write_onnx(self, w: StepWriter) -> str:
+        # OpenVINO fuses a conv's per-channel input shift into a linear just before it, whose channels come last.
+        y, readers = (
+            super().write_onnx(w),
+            (step for step in w.program.steps if step.inputs[0] == self.output),
+        )
+        return w.fenced(y) if any(isinstance(step, Layer) and step.rank for step in readers) else y
+
+    def _onnx_zeros(self, rows: Rows) -> Amounts:
+        return [(0, rows.filler)]
+
+    def _takes_bias(self, w: StepWriter) -> bool:
+        return w.rank(self.inputs[0]) == 2
+
+    def _write_sums(self, w: StepWriter, x: str, rows: Rows, bias: str | None = None) -> str:
+        weight = rows.write_onnx(w, rows.values.T, 1, w.unsigned_weights)
+        if w.rank(self.inputs[0]) == 1:  # ONNX Runtime's integer kernels fail on vectors
+            return w.op("Reshape", w.op("MatMul", w.op("Unsqueeze", x, [0]), weight), [-1])
+        return w.op("MatMul", x, weight) if bias is None else w.op("Gemm", x, weight, bias)
+
+    def _write_centred_sums(self, w: StepWriter, whole: str, zero_point: str, rows: Rows) -> str:
+        sums = self._write_sums(w, whole, rows)
+        return w.op("Sub", sums, w.op("Mul", zero_point, rows.floats().double().sum(1)))
+
+
+def _commutes_with_scaling(activation: Activation | None, output: Quant) -> bool:
+    if activation is None or activation.kind == "leaky_relu":
+        return True
+    return activation.kind == "clamp" and (output.gain is None or not (activation.low or activation.high))
+
+
+def _limits(clamp: Activation | None, output: Quant) -> tuple[float, float]:
+    """The least and greatest bytes that a clamp leaves."""
+
+    def byte(limit: float | None, default: int) -> float:
+        levels = default - output.zero_point if limit is None else limit / output.scale
+        return float(round(min(max(levels + output.zero_point, output.qmin), output.qmax)))
+
+    low, high = (None, None) if clamp is None else (clamp.low, clamp.high)
+    return byte(low, output.qmin), byte(high, output.qmax)
