@@ -1,4 +1,4 @@
-"""Nearest-neighbour and linear resizing."""
+"""Nearest-neighbour and linear resizing, and pixel shuffle."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -90,6 +90,32 @@ class Interpolate(KernelOp):
         yield Sample(nn.UpsamplingBilinear2d, scale_factor=2)
         yield Sample(nn.Upsample, 9, mode="linear", shape=spatial(1))
         yield Sample(F.interpolate, scale_factor=1.5, mode="trilinear", shape=spatial(3))
+
+
+@register_op
+class PixelShuffle(KernelOp):
+    name = "pixel_shuffle"
+    operands = Operands.COMMUTE
+    spellings = (
+        Spelling(
+            (nn.PixelShuffle, F.pixel_shuffle, aten.pixel_shuffle),
+            ("input", "upscale_factor"),
+            {},
+            {"inverse": False},
+        ),
+        Spelling(
+            (nn.PixelUnshuffle, F.pixel_unshuffle, aten.pixel_unshuffle),
+            ("input", "downscale_factor"),
+            implied={"inverse": True},
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.PixelShuffle:
+        factor = setting(call, "downscale_factor" if call["inverse"] else "upscale_factor")
+        return steps.PixelShuffle(**build.common(call["input"]), factor=factor, inverse=call["inverse"])
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 2) + each(self.spellings[1], 3)
 
 
 def _target(call: Call, build: StepBuilder) -> dict[str, Any]:

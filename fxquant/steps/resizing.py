@@ -1,4 +1,7 @@
-"""Resizing. ONNX's Resize picks other sources than torch where the ratio is inexact; those cases use Gather."""
+"""Resizing and pixel shuffle.
+
+ONNX's Resize picks other sources than torch where the ratio is inexact; those cases use Gather.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from fxquant.program import formulas
 from fxquant.program.checks import LARGEST, Checker
@@ -17,9 +21,9 @@ from fxquant.program.onnx.nodes import DOUBLE, FLOAT, INT64
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Unary
 from fxquant.program.shapes import image_shape, with_lengths
-from fxquant.program.sizes import Dim, Shape, Shapes, Size, evaluate
+from fxquant.program.sizes import Arithmetic, Dim, Shape, Shapes, Size, evaluate
 
-__all__ = ["Interpolate", "Upsample"]
+__all__ = ["Interpolate", "PixelShuffle", "Upsample"]
 
 _SMALL_OUTPUT = 128
 """The greatest height plus width for which torch resizes any layout pixel by pixel."""
@@ -231,6 +235,57 @@ class Interpolate(_Resize):
             before, after = (_picked(w, x, at, n, axis) for at in (places, w.op("Add", first, 1.0)))
             x = w.op("Add", before, w.op("Mul", w.op("Sub", after, before), share))
         return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelShuffle(Unary):
+    """Each `factor ** 2` channels become one, with a square of pixels for each of theirs."""
+
+    factor: int
+    inverse: bool = False
+    """Pixel unshuffle."""
+
+    mixing = Mixing((-3, -2, -1))
+
+    def check_fields(self, check: Checker) -> None:
+        check.lengths("factor", (self.factor,), 1, 1)
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        shape, r = shapes[self.source], self.factor
+        if len(shape) < 3 or (shape[-2] % r + shape[-1] % r if self.inverse else shape[-3] % r**2) != 0:
+            raise self.misfit(f"a tensor of shape {shape} cannot be shuffled by a factor of {r}")
+        *batch, channels, height, width = shape
+        if self.inverse:
+            return (*batch, channels * r**2, height // r, width // r)
+        return (*batch, channels // r**2, height * r, width * r)
+
+    def _apply(self, x: torch.Tensor) -> torch.Tensor:
+        return (F.pixel_unshuffle if self.inverse else F.pixel_shuffle)(x.contiguous(), self.factor)
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        return self._apply(frame.real(self.source))
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        channels, *sides = reach.shapes[self.source][-3:]
+        if mask.shape[-3] == 1 and not self.inverse:  # as after a conv: one square stands for all channels
+            channels = self.factor**2
+        return self._apply(torch.tensor(mask).expand(*mask.shape[:-3], channels, *sides)).numpy()
+
+    def write_onnx(self, w: StepWriter) -> str:
+        """As a reshape, since DepthToSpace takes only four axes, and SpaceToDepth orders channels otherwise."""
+        r, rank = self.factor, w.rank(self.source) - 3
+        batch: list[Size] = [Dim(self.source, axis) for axis in range(rank)]
+        channels = Arithmetic("mul" if self.inverse else "floordiv", Dim(self.source, -3), r**2)
+        height, width = (
+            Arithmetic("floordiv" if self.inverse else "mul", Dim(self.source, axis), r) for axis in (-2, -1)
+        )
+        parts: list[Size] = [channels, r, r, Dim(self.source, -2), Dim(self.source, -1)]
+        if self.inverse:
+            parts = [Dim(self.source, -3), height, r, width, r]
+        order = (0, 2, 4, 1, 3) if self.inverse else (0, 3, 1, 4, 2)
+        x = w.op("Reshape", w.real(self.source), w.lengths([*batch, *parts]))
+        x = w.op("Transpose", x, perm=[*range(rank), *(rank + axis for axis in order)])
+        return w.op("Reshape", x, w.lengths([*batch, channels, height, width]))
 
 
 def _picked(w: StepWriter, x: str, places: str, n: str, axis: int) -> str:

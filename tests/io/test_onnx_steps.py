@@ -144,6 +144,7 @@ MAKERS = [
     *(transformers.layer_norm, transformers.attention, transformers.embedding),
     *(
         others.interpolate,
+        others.pixel_shuffle,
         others.divide,
         transformers.rms_norm,
         transformers.group_norm,

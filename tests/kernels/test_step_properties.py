@@ -112,6 +112,16 @@ def interpolate(rng):
     return replace(case, step=step, oracle=lambda x: F.interpolate(x, size, factor, mode, align))
 
 
+def pixel_shuffle(rng):
+    r, inverse = rng.randint(1, 4), rng.random() < 0.4
+    x = image(rng, rng.choice([2, 2, 2, 3]), channels=rng.choice(CHANNELS[:7]))
+    x = x.repeat_interleave(r * r, -3).normal_()
+    x = F.pixel_shuffle(x, r) if inverse else x
+    step = steps.PixelShuffle(**UNNAMED, factor=r, inverse=inverse)
+    oracle = F.pixel_unshuffle if inverse else F.pixel_shuffle
+    return Case(step, [x], lambda x: oracle(x.contiguous(), r), channel_axis=rng.choice([-3, -3, None]))
+
+
 def divide(rng):
     x, scalar = tensor(rng), rng.choice([None, -0.3])
     inputs = [x] if scalar else [x, torch.rand_like(x) + 1]
@@ -216,6 +226,7 @@ def view(rng):
         pad,
         upsample,
         interpolate,
+        pixel_shuffle,
         divide,
         max_pool,
         avg_pool,
