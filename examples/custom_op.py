@@ -1,4 +1,4 @@
-"""Teach fxquant an op in one file: pixel shuffle, the upsampler of super-resolution networks.
+"""Teach fxquant an op in one file: `flip`, as in a network that reads a mirrored copy of its features.
 
 Without this file the op runs in float, and splits the model into two int8 regions.
 """
@@ -7,70 +7,57 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from fxquant.extend import (
-    KernelOp,
-    Operands,
-    Sample,
-    Spelling,
-    Step,
-    onnx_form,
-    portable_kernel,
-    register_op,
-    setting,
-    shape_rule,
-)
+from fxquant.extend import KernelOp, Mixing, Operands, Sample, Spelling, Step, register_op, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shuffle(Step):
+class Reverse(Step):
     """The op in a kernel program. Its fields are plain data, so converted models can be saved."""
 
-    factor: int
+    axes: tuple[int, ...]
+
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing(self.axes)
+
+    def output_shape(self, shapes: Any) -> tuple[int, ...]:
+        return shapes[self.inputs[0]]
+
+    def run_portable(self, frame: Any) -> torch.Tensor:
+        return frame.real(self.inputs[0]).flip(self.axes)
+
+    def write_onnx(self, w: Any) -> str:
+        last, before_first = [-1] * len(self.axes), [-(2**30)] * len(self.axes)
+        return w.op("Slice", w.real(self.inputs[0]), last, before_first, list(self.axes), last)
 
 
 @register_op
-class PixelShuffle(KernelOp):
-    name = "pixel_shuffle"
-    spellings = (
-        Spelling(
-            (nn.PixelShuffle, F.pixel_shuffle, torch.ops.aten.pixel_shuffle), ("input", "upscale_factor")
-        ),
-    )
+class Flip(KernelOp):
+    name = "flip"
+    spellings = (Spelling((torch.flip, "flip", torch.ops.aten.flip), ("input", "*dims")),)
     # It only moves values, so it needs no observer: the next layer's rounding moves up to the layer before.
     # The reference is the float op itself, between the roundings that this placement gives.
     operands = Operands.COMMUTE
 
-    def step(self, call: Any, build: Any) -> Shuffle:
-        return Shuffle(**build.common(call["input"]), factor=setting(call, "upscale_factor"))
+    def step(self, call: Any, build: Any) -> Reverse:
+        dims = setting(call, "dims")
+        return Reverse(**build.common(call["input"]), axes=(dims,) if isinstance(dims, int) else tuple(dims))
 
     def samples(self) -> list[Sample]:
-        return [Sample(nn.PixelShuffle, 2), Sample(F.pixel_shuffle, upscale_factor=2)]
+        return [Sample(torch.flip, (2, 3)), Sample("flip", -1)]
 
 
-@shape_rule(Shuffle)
-def shuffled_shape(step: Shuffle, shapes: Any) -> tuple[int, ...]:
-    *batch, channels, height, width = shapes[step.inputs[0]]
-    return (*batch, channels // step.factor**2, height * step.factor, width * step.factor)
+class Mirrored(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 3, 3, padding=1)
 
-
-@portable_kernel(Shuffle)
-def shuffle(step: Shuffle, frame: Any) -> torch.Tensor:
-    return F.pixel_shuffle(frame.real(step.inputs[0]), step.factor)
-
-
-@onnx_form(Shuffle)
-def depth_to_space(step: Shuffle, writer: Any) -> Any:
-    return writer.op("DepthToSpace", writer.real(step.inputs[0]), blocksize=step.factor, mode="CRD")
-
-
-def upscaler() -> nn.Module:
-    layers = (nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.PixelShuffle(2), nn.Conv2d(8, 3, 3, padding=1))
-    return nn.Sequential(*layers).eval()
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(x).relu().flip(-1))
 
 
 if __name__ == "__main__":
-    print(fxquant.summary(fxquant.quantize(upscaler(), [torch.rand(4, 3, 32, 32)])))
+    print(fxquant.summary(fxquant.quantize(Mirrored().eval(), [torch.rand(4, 3, 32, 32)])))

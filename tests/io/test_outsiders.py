@@ -1,5 +1,6 @@
 """Everything that version 0.1 stored gives the answers that it gave, also where an op has gained a kernel since."""
 
+import pickle
 import tarfile
 
 import numpy as np
@@ -97,3 +98,51 @@ def test_mappings(folder):
     ):
         rows = rows_of(fxquant.quantize(stored.model, [stored.runs["x"]], mapping, progress=False))
         assert (rows["head"].mode, rows["shuffle"].mode) == ("dynamic", "float")
+
+
+@pytest.fixture
+def upscaler(folder):
+    return Stored(folder, "upscaler", "symbolic")
+
+
+def shuffles_in(model):
+    return [row.kernel for row in rows_of(model).values() if "pixel" in row.op.lower()]
+
+
+def test_a_converted_model_follows_the_borders_of_each_state_that_it_loads(upscaler):
+    x, model = upscaler.runs["x"], fxquant.convert_fx(upscaler.prepared())
+    recent = fxquant.quantize(upscaler.model, [x], progress=False)
+    assert shuffles_in(model) == ["native pixel shuffle"] * 4
+    holder = torch.nn.Sequential(pickle.loads(pickle.dumps(model)))
+    old = safetensors.torch.load_file(f"{upscaler.stem}.state_dict.safetensors")
+    holder.load_state_dict({f"0.{key}": tensor for key, tensor in old.items()})
+    upscaler.check(holder)
+    assert holder[0].state_dict().keys() == old.keys()
+    holder[0].load_state_dict(recent.state_dict())
+    assert torch.equal(holder(x), recent(x)) and shuffles_in(holder[0]) == shuffles_in(recent)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_damaged_state_with_other_borders_changes_nothing(upscaler, strict):
+    x, old = upscaler.runs["x"], safetensors.torch.load_file(f"{upscaler.stem}.state_dict.safetensors")
+    model = fxquant.quantize(upscaler.model, [x], progress=False)
+    expected = model(x)
+    for lost in old:
+        with pytest.raises(fxquant.FxQuantError, match="Nothing was changed"):
+            model.load_state_dict({key: tensor for key, tensor in old.items() if key != lost}, strict)
+        assert torch.equal(model(x), expected)
+
+
+def test_older_statistics_say_why_an_op_is_in_float_and_are_saved_as_what_they_are(upscaler):
+    fxquant.load_observer_state(prepared := upscaler.prepared(), f"{upscaler.stem}.observers.safetensors")
+    assert "before it had a kernel" in rows_of(fxquant.convert_fx(prepared))["shuffle"].notes[0]
+    older = fxquant.get_observer_state_dict(prepared)
+    fxquant.load_observer_state_dict(again := upscaler.prepared(), fxquant.merge_observer_states([older]))
+    upscaler.check(fxquant.convert_fx(again))
+
+    (recent := upscaler.prepared())(upscaler.runs["x"])
+    newer = fxquant.get_observer_state_dict(recent)
+    with pytest.raises(fxquant.FxQuantError, match="kernels for different ops"):
+        fxquant.merge_observer_states([older, newer])
+    fxquant.load_observer_state_dict(again, newer)
+    assert rows_of(fxquant.convert_fx(again)) == rows_of(fxquant.convert_fx(recent))

@@ -1,8 +1,10 @@
 import copy
 import math
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 from fxquant.backends import cpu as native
 from fxquant.backends import executor
 from fxquant.backends.executor import BackendError, Executable
+from fxquant.backends.portable import PortableSegment
 from fxquant.core.errors import ConfigError, FxQuantWarning, InputError
 from fxquant.program import codec
 from fxquant.program.formats import Quant
@@ -188,3 +191,48 @@ def test_without_native_code_auto_warns_once_and_native_refuses(monkeypatch, rec
 def test_unknown_backend():
     with pytest.raises(ConfigError, match="portable"):
         Executable(*classifier(), "fbgemm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Halves(Step):
+    second: str
+
+    @property
+    def output_names(self):
+        return self.output, self.second
+
+    def output_shape(self, shapes):
+        *outer, width = shapes[self.inputs[0]]
+        return (*outer, 1), (*outer, width - 1)
+
+    def run_portable(self, frame):
+        return frame.real(self.inputs[0]).tensor_split([1], -1)
+
+
+def test_a_step_may_have_several_outputs(backend):
+    steps = (
+        Binary(name="double", inputs=("x",), output="y", op="mul", scalar=2.0),
+        Halves(name="split", inputs=("y",), output="head", second="rest"),
+        Binary(name="add", inputs=("rest", "head"), output="sum", op="add"),
+    )
+    program = codec.decode(codec.encode(Program(("x",), ("sum", "head"), steps, {"rest": Quant(0.5, 128)})))
+    x = torch.randn(3, 5)
+    total, head = Executable(program, {}, backend)([x])
+    same(head, 2 * x[:, :1])
+    same(total, (4 * x[:, 1:]).round() / 2 + head)
+
+
+def test_each_step_goes_to_the_first_backend_that_takes_it(monkeypatch):
+    class Negated(PortableSegment):
+        def __call__(self, inputs, *rest):
+            return None if len(inputs[0]) > 2 else [-y for y in super().__call__(inputs, *rest)]
+
+    mock = SimpleNamespace(
+        unavailable_reason=lambda: None, supports=lambda step, *_: step.name == "b", compile_segment=Negated
+    )
+    monkeypatch.setitem(sys.modules, "fxquant.backends.mock", mock)
+    monkeypatch.setitem(executor.BACKENDS, "mock", ("mock", "cpu", "portable"))
+    steps = tuple(Binary(name=y, inputs=(x,), output=y, op="add", scalar=1.0) for x, y in ("xa", "ab", "bc"))
+    executable = Executable(Program(("x",), ("c",), steps, {}), {}, "mock")
+    assert executable([torch.zeros(2)])[0].tolist() == [-1, -1]
+    assert executable([torch.zeros(3)])[0].tolist() == [3, 3, 3]
