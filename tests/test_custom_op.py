@@ -49,7 +49,7 @@ def test_state_from_before_an_op_had_a_kernel_gives_the_same_answers():
 
         def forward(m, x):
             y = m.first(x).relu()
-            y = m.last((y + m.second(y)).flip(-1))
+            y = m.last(torch.nn.functional.avg_pool2d(y + m.second(y), 2).flip(-1))
             return m.shuffle(y).flip(-2).sigmoid()
 
         x, stored = torch.randn(4, 4, 8, 8), []
@@ -63,7 +63,7 @@ def test_state_from_before_an_op_had_a_kernel_gives_the_same_answers():
         import examples.custom_op
 
         for model, observers, prepared_state, converted_state, expected in stored:
-            assert not torch.equal(fxquant.convert_fx(prepared_on(model, (x,)))(x), expected)
+            assert not torch.equal(fxquant.convert_fx(prepared_on(model, (x,)))(x), expected), "no change"
             one, other, third = (fxquant.prepare_fx(model, None, (x,)) for _ in range(3))
             assert fxquant.load_observer_state_dict(one, observers).missing == []
             other.load_state_dict(prepared_state)

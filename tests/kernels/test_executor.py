@@ -222,7 +222,9 @@ def test_a_step_may_have_several_outputs(backend):
     same(total, (4 * x[:, 1:]).round() / 2 + head)
 
 
-def test_each_step_goes_to_the_first_backend_that_takes_it(monkeypatch):
+def test_each_step_goes_to_the_first_backend_that_takes_it(monkeypatch, no_fallback):
+    no_fallback()
+
     class Negated(PortableSegment):
         def __call__(self, inputs, *rest):
             return None if len(inputs[0]) > 2 else [-y for y in super().__call__(inputs, *rest)]

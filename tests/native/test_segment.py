@@ -71,7 +71,7 @@ def test_callers_share_a_segment_and_new_sizes_compile_nothing(monkeypatch):
     program, constants = network()
     segment, portable = NativeSegment(program, constants), PortableSegment(program, constants)
     segment([torch.randn(1, 3, 64, 64)])
-    monkeypatch.setattr("fxquant.backends.cpu.kernel.compile_routine", None)
+    monkeypatch.setattr("fxquant.backends.cpu.resources.compile_routine", None)
     inputs = [torch.randn(1 + size % 3, 3, size, 70 - size) for size in range(3, 66, 4)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: segment([x])[0], inputs * 3))

@@ -88,7 +88,7 @@ def _covered(notes: Mapping[str, StepNote]) -> set[str]:
 def _become(model: Model, lowered: Model) -> None:
     """Take on the graph and the regions of `lowered`. The float parts that both have stay the same objects."""
     wanted, device = named_paths(lowered.graph), next(iter(model.buffers()), torch.empty(0)).device
-    for path in named_paths(model.graph):
+    for path in set(named_paths(model.graph)):
         if isinstance(attribute(model, path), Region) or path not in wanted:
             folder, _, name = path.rpartition(".")
             delattr(model.get_submodule(folder), name)
