@@ -1,14 +1,13 @@
 """What the public calls ask of the models that they are given."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, warn
 from fxquant.core.torch_private.graphs import BatchNormBase, DropoutBase, has_forward_hooks
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of
@@ -49,10 +48,7 @@ def check_float_model(model: Any) -> None:
 def warn_if_training(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if module.training and isinstance(module, BatchNormBase | DropoutBase):
-            message = (
-                f"{path} is in train mode. The result computes what the model does with it in eval mode."
-            )
-            warnings.warn(message, FxQuantWarning, stacklevel=3)
+            warn(f"{path} is in train mode. The result computes what the model does with it in eval mode.")
             return
 
 
@@ -60,11 +56,10 @@ def warn_of_hooks(prepared: Model) -> None:
     layers = {name_of(node): module_of(node) for node in prepared.graph.nodes if facts(node).kernel}
     for name, module in {"the prepared model": prepared, **layers}.items():
         if module is not None and has_forward_hooks(module):
-            message = (
+            warn(
                 f"A hook on {name} will not run with the converted model. If it changes values, register it "
                 "on the float model before preparing that."
             )
-            warnings.warn(message, FxQuantWarning, stacklevel=3)
             return
 
 

@@ -6,7 +6,6 @@ that the graph has taken over are left out of it, so a method that would run a f
 """
 
 import copy
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -15,7 +14,7 @@ import torch
 from torch import nn
 
 from fxquant.capture.copies import copy_model
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, warn
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.graph.edits import attribute, attribute_or
 from fxquant.graph.model import METHODS
@@ -113,11 +112,10 @@ class Methods:
             self.push(model)
         for (_, _, path), old, new in zip(self._fixed, before, self._marks(), strict=True):
             if old != new:
-                message = (
+                warn(
                     f"{name} changes {path}, but the graph goes on with the value that it had at preparation. "
                     "Pass it to forward, or set it on the float model and prepare that again."
                 )
-                warnings.warn(message, FxQuantWarning, stacklevel=3)
         return model if result is self.stand_in else result
 
     def pull(self, model: nn.Module) -> None:

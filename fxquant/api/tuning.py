@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,7 +20,7 @@ from fxquant.capture.batches import ToInputs, calls_from, iterate
 from fxquant.capture.copies import copy_model
 from fxquant.config import QConfigMapping, get_default_qconfig
 from fxquant.config.mapping import as_mapping
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, warn
 from fxquant.io import site_state
 from fxquant.io.observer_state import sites_of
 from fxquant.passes.initial_state import has_state
@@ -103,16 +102,12 @@ def tune(
         met=met, score=scores[frozenset(changes.items())], float_score=float_score, changes=changes
     )
     if not met:
-        message = (
+        warn(
             f"The budget of max_drop={max_drop:g} cannot be met. The result is the best model found: it scores "
             f"{result.score:g} against float's {float_score:g}, with {len(changes)} layers in float."
         )
-        warnings.warn(message, FxQuantWarning, stacklevel=2)
     elif changes and list(changes.values()).count("float") == len(suspects):
-        message = (
-            f"The budget of max_drop={max_drop:g} cannot be met in int8: every layer had to stay in float."
-        )
-        warnings.warn(message, FxQuantWarning, stacklevel=2)
+        warn(f"The budget of max_drop={max_drop:g} cannot be met in int8: every layer had to stay in float.")
     return result
 
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from fxquant.backends import trimming
-from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
+from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.core.forks import no_forks
 from fxquant.program import codec, dataflow, shapes, stages
 from fxquant.program.backend import Backend, Seconds, Segment
@@ -184,4 +183,4 @@ class Executable:
             raise BackendError(f'{problem} Use backend="portable" or "auto".')
         if reason not in _reasons_given:
             _reasons_given.add(reason)
-            warnings.warn(f"{problem} The slower portable backend takes over.", FxQuantWarning, stacklevel=2)
+            warn(f"{problem} The slower portable backend takes over.")

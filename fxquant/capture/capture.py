@@ -1,7 +1,6 @@
 """The one way in: picks a front end, and checks what it captured against the model."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,7 @@ from fxquant.capture.structure import cloned
 from fxquant.capture.symbolic import trace as symbolic
 from fxquant.capture.symbolic.ranks import fold_rank_reads
 from fxquant.capture.symbolic.trace import Effort
-from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
+from fxquant.core.errors import CaptureError, ConfigError, warn
 from fxquant.core.torch_private.modules import awaits_first_call
 from fxquant.graph.edits import PathChooser, is_constant, module_of
 from fxquant.graph.example import run_example
@@ -146,7 +145,7 @@ class _Search:
                     break
             if fallback is not None:
                 self.restore_source()
-                self._warn(keep_hooks or self.oracle is None)
+                self._warn_of_losses(keep_hooks or self.oracle is None)
                 if self.oracle and not self.source.training:
                     model = sibling(self.source)
                     if not keep_hooks:
@@ -160,7 +159,7 @@ class _Search:
                     and (hidden := _hidden_layers(fallback.model, self.is_opaque))
                 ):
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
-                    _warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
+                    warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
                 return fallback
         raise refusal(self.source, self.failures, frontend, self.oracle) from self.failures[-1]
 
@@ -257,23 +256,19 @@ class _Search:
         model.recompile()
         return Captured(model, boundary.arguments)
 
-    def _warn(self, kept_hooks: bool) -> None:
+    def _warn_of_losses(self, kept_hooks: bool) -> None:
         if self.onlookers:
             where = ", ".join(path or "the model" for path in self.onlookers[:5])
             what = "was called with stand-ins for tensors" if kept_hooks else "is left out"
-            _warn(
+            warn(
                 f"A hook on {where} only looks at values, so it {what}, and will not run with the new model. "
                 "Return the values from forward instead, or look at layers with fxquant.compare."
             )
         if self.oracle and self.oracle.counters:
-            _warn(
+            warn(
                 f"Each call changes {self.oracle.counters[0]}, and the graph holds its present value for ever. "
                 "If results depend on it, make it a buffer that forward updates in place."
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FxQuantWarning, stacklevel=6)
 
 
 def _refuse_branches_on_state(model: Model) -> None:

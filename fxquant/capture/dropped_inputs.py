@@ -7,14 +7,13 @@ and default, and by the part's shape.
 import inspect
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxquant.capture.structure import leaves_of
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 
 _LABEL = re.compile(r"(^|_)(labels?|targets?|y|gt|annotations?|(start|end)_positions)($|_)", re.IGNORECASE)
 _ONE_PER_SAMPLE = re.compile(
@@ -43,12 +42,11 @@ def warn_of_dropped_input(
             able = able[index:] or able[-1:]
             is_suspect = bool(able) and _looks_like_input(able[0], value)
         if is_suspect:
-            message = (
+            warn(
                 f"{where} is taken for a label and left out, so the model runs without its optional argument "
                 f"{able[0].name}. Pass to_inputs=, a function from a batch to the model's arguments, to say "
                 "which parts are inputs. With prepare_fx, the example inputs must have them too."
             )
-            warnings.warn(message, FxQuantWarning, stacklevel=4)
             return True
     return False
 

@@ -1,6 +1,5 @@
 """What a QConfig means, in the terms that the passes work with."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.config.qconfig import Mode, QConfig
-from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
+from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.observers import grids
 from fxquant.observers.base import Factory
 from fxquant.observers.kinds import is_a
@@ -50,11 +49,9 @@ def scheme_of(qconfig: QConfig | None) -> Scheme | None:
     if any(
         is_a(each, "PlaceholderObserver") and each.dtype == torch.float16 for each in (activation, weight)
     ):
-        warnings.warn(
+        warn(
             "A QConfig asks for float16, but fxquant has only integer kernels, so its layers stay in float32. "
-            "For smaller weights with float activations, use get_default_qconfig(mode='weight_only').",
-            FxQuantWarning,
-            stacklevel=2,
+            "For smaller weights with float activations, use get_default_qconfig(mode='weight_only')."
         )
         return None
     mode, input_qmax = _read_activation(activation)

@@ -1,5 +1,11 @@
 """What the library raises and warns. A message names the layer or file, the cause and the remedy."""
 
+import inspect
+import traceback
+import warnings
+
+from fxquant.core.user_code import is_users
+
 
 class FxQuantError(Exception):
     """Base of every error that the library raises on purpose."""
@@ -27,3 +33,10 @@ class FxQuantWarning(UserWarning):
 
 CALL_FAILURES = (FxQuantError, AssertionError, IndexError, RuntimeError, TypeError, ValueError)
 """What a model raises for inputs that it cannot take."""
+
+
+def warn(message: str) -> None:
+    """Give an FxQuantWarning that points at the innermost running line of the user's own code."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((level for level, file in enumerate(files, 1) if is_users(file)), 2)
+    warnings.warn(message, FxQuantWarning, stacklevel=level)

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from torch.fx import GraphModule
 
 from fxquant.capture import capture
 from fxquant.capture.batches import as_arguments
-from fxquant.core.errors import ConfigError, FxQuantError, FxQuantWarning
+from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.debug import formats
 from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import checked_module, graphs_in
@@ -80,7 +79,7 @@ def _dump_after_pass(name: str, model: GraphModule) -> None:
         path = Path(folder, f"{_dumps_in[folder]:03}_{safe_name(name)}.txt")
         write_text(path, formats.to_text(outline(model)))
     except (FxQuantError, OSError) as error:  # a lost dump is no reason to lose a calibration
-        warnings.warn(f"FXQUANT_DUMP={folder}: nothing was written. {error}", FxQuantWarning, stacklevel=1)
+        warn(f"FXQUANT_DUMP={folder}: nothing was written. {error}")
 
 
 watch(_dump_after_pass)

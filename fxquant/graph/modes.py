@@ -1,6 +1,5 @@
 """Train and eval mode in a model that is prepared for training: which graph runs, and what `train()` does."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.meta import Meta
 
@@ -58,11 +57,9 @@ def by_mode(graphs: Sequence[ModeGraph], forwards: Sequence[Callable[..., Any]])
         graph = running_graph(model, graphs)
         if (path := graph.misfit(model)) is not None:
             ran, asked = ("train", "eval") if graph.assumes[path] else ("eval", "train")
-            warnings.warn(
+            warn(
                 f"{path or 'The model'} is in {asked} mode, but runs its code for {ran} mode, as this mix of "
-                "modes was not captured. Put the float model's modules in these modes, and prepare it then.",
-                FxQuantWarning,
-                stacklevel=2,
+                "modes was not captured. Put the float model's modules in these modes, and prepare it then."
             )
         for path, mode in graph.sets.items():
             model.get_submodule(path).training = mode

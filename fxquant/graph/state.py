@@ -4,14 +4,13 @@ A part whose keys depend on the state has a method `check_state(state, prefix, p
 cannot load it, and `layer_names()`.
 """
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxquant.core.errors import FxQuantWarning, StateError
+from fxquant.core.errors import StateError, warn
 from fxquant.graph.sharing import ALIASES, ConstantPool, restore_repeats
 
 FIXED = "fixed_numbers"
@@ -92,11 +91,10 @@ def _warn_of_float_weights(model: nn.Module, state: Mapping[str, Any], prefix: s
     if found := [key for key in keys if key in state]:
         own = model.state_dict(prefix=prefix)
         if skipped := [key for key in found if key not in own]:
-            message = (
+            warn(
                 f"The state_dict's float weights for int8 layers, such as {skipped[0]}, are not loaded. Load them "
                 "into the float model, and quantize it again."
             )
-            warnings.warn(message, FxQuantWarning, stacklevel=2)
 
 
 def _own_state(model: nn.Module, prefix: str) -> tuple[list[str], dict[str, torch.Tensor]]:

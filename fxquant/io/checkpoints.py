@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 
 from torch import nn
 
 from fxquant.capture.batches import Arguments
-from fxquant.core.errors import ConfigError, FxQuantWarning, StateError
+from fxquant.core.errors import ConfigError, StateError, warn
 from fxquant.io import container
 from fxquant.io.data_digest import DataDigest
 from fxquant.io.files import PathLike, as_path, check_writable
@@ -62,7 +61,7 @@ def _resumed(prepared: nn.Module, calls: NumberedCalls, path: PathLike, seen: Da
         raise _other_data(path, done, f"there are only {seen.count}")
     if stored is None:
         message = f"{path} has no record of its data, so the first {done} batches are skipped unchecked."
-        warnings.warn(f"{message} If the data has changed, delete it.", FxQuantWarning, stacklevel=4)
+        warn(f"{message} If the data has changed, delete it.")
     elif difference := seen.difference_from(stored):
         raise _other_data(path, done, f"the first {done} given here {difference}")
     if upcoming := list(itertools.islice(calls, 1)):  # a finished checkpoint is only read

@@ -4,11 +4,10 @@ import contextlib
 import os
 import secrets
 import stat
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from fxquant.core.errors import FxQuantError, FxQuantWarning
+from fxquant.core.errors import FxQuantError, warn
 from fxquant.io.permissions import copy_permissions
 
 PathLike = str | os.PathLike[str]
@@ -83,13 +82,9 @@ def _replaces_a_file(path: PathLike, target: Path) -> bool:
 def _warn_of_losses(path: PathLike, lost: list[str], links: int) -> None:
     """What a rename cannot keep. Writing in place would, but a failure would then destroy the earlier file."""
     if lost:
-        message = f"{path} gets a new {' and '.join(lost)}, as this user may not keep the earlier. Use chown."
-        warnings.warn(message, FxQuantWarning, stacklevel=1)
+        warn(f"{path} gets a new {' and '.join(lost)}, as this user may not keep the earlier. Use chown.")
     if links > 1:
-        message = (
-            f"{path} has other hard links, which keep the earlier contents. Symbolic links would follow."
-        )
-        warnings.warn(message, FxQuantWarning, stacklevel=1)
+        warn(f"{path} has other hard links, which keep the earlier contents. Symbolic links would follow.")
 
 
 @contextlib.contextmanager

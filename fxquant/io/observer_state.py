@@ -1,6 +1,5 @@
 """Taking observers' statistics out of a prepared model, and putting them back."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.core.errors import ConfigError, FxQuantWarning, StateError
+from fxquant.core.errors import ConfigError, StateError, warn
 from fxquant.graph.model import COVERAGE, Model
 from fxquant.io import container, site_state, warm_start
 from fxquant.io.files import PathLike
@@ -132,8 +131,7 @@ def load_state(
                 f"{source} does not fit this model, so nothing was loaded:{problems}\nPrepare the same model "
                 "with the same config, or pass strict=False to load the observers that fit."
             )
-        message = f"{source} fits only {len(report.loaded)} of {len(sites)} observers:{problems}"
-        warnings.warn(message, FxQuantWarning, stacklevel=3)
+        warn(f"{source} fits only {len(report.loaded)} of {len(sites)} observers:{problems}")
     if not check_only:
         for name in report.loaded:
             site_state.load_into(sites[name], given[name])

@@ -1,12 +1,11 @@
 """Observers that follow the least and the greatest value."""
 
 import math
-import warnings
 from typing import Any, ClassVar
 
 import torch
 
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, warn
 from fxquant.observers import grids
 from fxquant.observers.base import ObserverBase, take_saved_shapes
 from fxquant.observers.grids import EPS
@@ -53,8 +52,7 @@ class UniformQuantizationObserverBase(ObserverBase):
         low, high = torch.atleast_1d(min_val.float(), max_val.float())
         seen = low <= high
         if not seen.any():
-            message = f"{type(self).__name__} has seen no data, so it gives scale 1 and zero point 0."
-            warnings.warn(message, FxQuantWarning, stacklevel=3)
+            warn(f"{type(self).__name__} has seen no data, so it gives scale 1 and zero point 0.")
             return low.new_ones(1), low.new_zeros(1, dtype=torch.int64)
         low, high = torch.where(seen, low, 0), torch.where(seen, high, 0)
         eps = self.eps.to(low).clamp(min=torch.finfo(torch.float32).tiny)  # .half() flushes a small one

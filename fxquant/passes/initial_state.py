@@ -4,7 +4,6 @@ State is what a call changes: a buffer with a stream's last frames, or an attrib
 """
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 
 from fxquant.capture.copies import unwrapped
 from fxquant.capture.structure import cloned, leaves_of
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.core.torch_private.dispatch import write_count
 from fxquant.core.torch_private.modules import own_state
 from fxquant.graph.edits import attribute_or, target_of
@@ -69,11 +68,10 @@ def restore_initial_state(reference: Model, is_trained: bool) -> None:
     if moved := [
         path for path, tensor in now.items() if not torch.equal(tensor, state[path].to(tensor.device))
     ]:
-        message = (
+        warn(
             f"Each call changes {moved[0]}, and the converted model goes on from where training left it. "
             "If it holds a stream's past, reset it on the prepared model before converting."
         )
-        warnings.warn(message, FxQuantWarning, stacklevel=4)
 
 
 def _pairs(path: str, module: nn.Module, original: nn.Module) -> dict[str, tuple[nn.Module, nn.Module]]:

@@ -6,7 +6,6 @@ taken again, and the user should know that before the second call.
 """
 
 import contextlib
-import warnings
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from fxquant.capture.changes import Path, container_at, contents_of, store_parts
 from fxquant.capture.checks.oracle import Oracle, agree, varied
 from fxquant.capture.copies import sibling
 from fxquant.capture.structure import Pattern, cloned, leaves_of, pattern_of, unpack_argument
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.graph.example import trial_run
 from fxquant.graph.facts import name_of
 
@@ -58,11 +57,10 @@ def _warn_of_fixed_counters(graph: GraphModule, oracle: Oracle) -> None:
                 else pattern
             )
         if pattern[0] == "fixed":
-            message = (
+            warn(
                 f"Each call changes the number {argument}{''.join(f'[{key!r}]' for key in path)}, and the graph "
                 "holds only for the example's, so it will refuse that argument a second time. Make it a tensor."
             )
-            warnings.warn(message, FxQuantWarning, stacklevel=7)
             return
 
 

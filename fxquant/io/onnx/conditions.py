@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx import Graph
 
 from fxquant.capture.conditions import check_inputs, require
 from fxquant.capture.export.guards import term_of
-from fxquant.core.errors import CaptureError, FxQuantWarning
+from fxquant.core.errors import CaptureError, warn
 from fxquant.graph.model import Model
 from fxquant.program.onnx.nodes import Nodes
 from fxquant.program.onnx.sizes import NotWhole, write_term
@@ -69,8 +68,7 @@ def checked(builder: Nodes, model: Model, inner: SizeChecks, inputs: Mapping[str
         try:
             tests.append(write_term(builder.op, term, functools.partial(length_of, names)))
         except NotWhole:
-            message = f"The ONNX model is right only where {describe(term, names)}, and does not check that."
-            warnings.warn(message, FxQuantWarning, stacklevel=2)
+            warn(f"The ONNX model is right only where {describe(term, names)}, and does not check that.")
     _warn_of_unchecked(list(inner.unchecked_lines))
     if not tests:
         return output
@@ -84,8 +82,7 @@ def checked(builder: Nodes, model: Model, inner: SizeChecks, inputs: Mapping[str
 def _warn_of_unchecked(lines: Sequence[str]) -> None:
     if lines:
         more = f" and at {len(lines) - 1} more lines" if len(lines) > 1 else ""
-        message = (
+        warn(
             f"The ONNX model takes the example's path at {lines[0]}{more}, and does not check that an input "
             "does too. Run it only on inputs that the converted model accepts."
         )
-        warnings.warn(message, FxQuantWarning, stacklevel=2)

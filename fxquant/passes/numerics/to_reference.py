@@ -1,13 +1,12 @@
 """From a calibrated graph to the reference graph, which defines the numerics in float ops."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 
 from torch import nn
 from torch.fx import Node
 
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.graph.edits import PathChooser, bypass, module_of, safe_name
 from fxquant.graph.facts import add_notes, name_of, record
 from fxquant.graph.model import Model
@@ -92,17 +91,17 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
 
 def warn_of_gaps(decisions: Decisions) -> None:
     if any(rounding.qparams is None for rounding in decisions.roundings.values()):
-        _warn(
+        warn(
             "The model was converted without calibration, so it will raise when called. Run it on sample data "
             "before converting, or give the result a calibrated model's state with load_state_dict."
         )
     elif decisions.unreached_dynamic:
-        _warn(
+        warn(
             f"Calibration never reached {_listed(decisions.unreached_dynamic)}, so no static range is known "
             'and each is dynamic. Calibrate with data that reaches them, or ask for mode="dynamic".'
         )
     if decisions.unreached:
-        _warn(
+        warn(
             f"Calibration never reached {_listed(decisions.unreached)}, so no static range is known and each "
             "stays in float. Calibrate with data that reaches them."
         )
@@ -110,7 +109,3 @@ def warn_of_gaps(decisions: Decisions) -> None:
 
 def _listed(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FxQuantWarning, stacklevel=5)

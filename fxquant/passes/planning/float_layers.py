@@ -5,7 +5,6 @@ it quantizes only weights. It also covers layers of a kind that has no kernel, s
 do enough of the work to matter. It does not cover a module that the user had kept whole.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -13,7 +12,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.config.scheme import Scheme
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.graph.edits import is_constant, module_of
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
@@ -53,7 +52,7 @@ def warn_of_float_layers(
     if sum(map(_work, without_kernel)) >= _MATTERS * total:
         asked += without_kernel
     if asked:
-        warnings.warn(_message(asked, plan, total), FxQuantWarning, stacklevel=4)
+        warn(_message(asked, plan, total))
 
 
 def _work(node: Node) -> int:

@@ -1,7 +1,6 @@
 """Captures a float model for training, once for each mode, and warns of whatever its graphs cannot keep."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from fxquant.capture.autograd_watch import SkippingTensorHooks
 from fxquant.capture.batches import Arguments
 from fxquant.capture.checks.survey import Survey, survey
 from fxquant.capture.copies import copy_model, unwrapped
-from fxquant.core.errors import CaptureError, ConfigError, FxQuantWarning
+from fxquant.core.errors import CaptureError, ConfigError, warn
 from fxquant.core.torch_private.autograd import copy_gradient_hooks
 from fxquant.graph.model import Model
 from fxquant.passes.planning.insert_observers import weights_fingerprint
@@ -38,7 +37,7 @@ def capture_for_training(model: nn.Module, example: Arguments, rules: Rules, **h
         surveys.append(working.surveyed(True))
         working.add_graph(graphs, surveys[-1])
     except (CaptureError, ConfigError) as error:
-        _warn(
+        warn(
             "The model's code for train mode cannot be captured, so training runs its code for eval mode, "
             f"without dropout: {error}"
         )
@@ -60,7 +59,7 @@ def capture_for_training(model: nn.Module, example: Arguments, rules: Rules, **h
     if not working.lost_gradients and (
         what := first_difference(prepared, working.model, example, modes, plain_weights)
     ):
-        _warn(
+        warn(
             f"The prepared model will not train as the float model does. With rounding off, on the example {what}. "
             "Name the module whose code causes that in non_traceable_module_names, which keeps it whole, in float."
         )
@@ -94,7 +93,7 @@ class _WorkingCopy:
         kept = set(prepared.parameters())
         for name, own in self.model.named_parameters():
             if copy_gradient_hooks(self.originals.get(own, torch.empty(0)), own) and own not in kept:
-                _warn(
+                warn(
                     f"The gradient hook on {name} is not kept. Register it on the prepared model's parameter."
                 )
 
@@ -120,7 +119,7 @@ class _WorkingCopy:
         graphs.add(self.captured(found, False), self.model.training, found)
         if failure is not None and not self.lost_gradients:
             self.lost_gradients = True
-            _warn(
+            warn(
                 "The model's no_grad blocks, custom autograd Functions and backward hooks cannot be kept, "
                 f"so its gradients will differ from the float model's: {failure}"
             )
@@ -128,15 +127,11 @@ class _WorkingCopy:
 
 def _warn_of_losses(surveys: list[Survey]) -> None:
     if any(found.recomputes for found in surveys):
-        _warn(
+        warn(
             "Gradient checkpointing and saved-tensor hooks inside forward are not kept, so training needs the "
             "memory that it would without them. Use smaller batches, and accumulate their gradients."
         )
     if paths := [path or "the model" for found in surveys for path in found.legacy_hooks]:
-        _warn(
+        warn(
             f"The hook from register_backward_hook on {paths[0]} is not kept. Use register_full_backward_hook."
         )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FxQuantWarning, stacklevel=4)

@@ -1,12 +1,10 @@
 """Training takes a layer's weight as a plain parameter. This finds those that the model computed from others."""
 
-import warnings
-
 from torch import nn
 from torch.fx import Graph, Node
 from torch.nn.utils import parametrize
 
-from fxquant.core.errors import FxQuantWarning
+from fxquant.core.errors import warn
 from fxquant.core.torch_private.modules import WEIGHT_HOOKS, hook_tables
 from fxquant.graph.edits import is_constant, module_of
 from fxquant.graph.facts import name_of, tensor_of
@@ -40,12 +38,10 @@ class ComputedWeights:
                 if is_combined or not elsewhere.isdisjoint(map(id, parameters)):
                     names.append(name_of(node))
         if names:
-            warnings.warn(
+            warn(
                 f"The weights of {', '.join(list(dict.fromkeys(names))[:5])} are computed from other tensors. "
                 "They are computed once and then train as plain weights, so a mask, norm or tie no longer holds. "
-                "To keep a mask, apply it to the prepared model's weight after each optimizer step.",
-                FxQuantWarning,
-                stacklevel=4,
+                "To keep a mask, apply it to the prepared model's weight after each optimizer step."
             )
         return bool(names)
 

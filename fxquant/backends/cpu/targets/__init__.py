@@ -5,7 +5,6 @@ import functools
 import os
 import platform
 import sys
-import warnings
 
 from fxquant.backends.cpu.codegen.jit import llvm
 from fxquant.backends.cpu.codegen.target import Target
@@ -13,7 +12,7 @@ from fxquant.backends.cpu.targets.avx2 import Avx2
 from fxquant.backends.cpu.targets.avx512_vnni import Avx512Vnni
 from fxquant.backends.cpu.targets.avx_vnni import AvxVnni
 from fxquant.backends.cpu.targets.neon_dot import NeonDot
-from fxquant.core.errors import ConfigError, FxQuantWarning
+from fxquant.core.errors import ConfigError, warn
 
 __all__ = ["TARGETS", "Target", "current_target", "runnable_targets"]
 
@@ -72,9 +71,7 @@ def current_target() -> Target:
 
 @functools.cache
 def _warn_of_plain_code() -> None:
-    warnings.warn(
+    warn(
         f"This CPU ({platform.machine()}) has neither AVX2 nor AArch64's dot products, so int8 layers run as "
-        "plain code, which can be slower than float. Set FXQUANT_TARGET=generic to accept that without a warning.",
-        FxQuantWarning,
-        stacklevel=3,
+        "plain code, which can be slower than float. Set FXQUANT_TARGET=generic to accept that without a warning."
     )
