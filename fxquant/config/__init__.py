@@ -1,76 +1,9 @@
 """What to quantize, and how."""
 
+# ruff: noqa: F401, F403
+
 from fxquant.config.custom import ConvertCustomConfig, FuseCustomConfig, PrepareCustomConfig, QuantType
 from fxquant.config.mapping import QConfigMapping, get_default_qconfig_mapping
-from fxquant.config.presets import (
-    default_debug_qconfig,
-    default_dynamic_qconfig,
-    default_per_channel_qconfig,
-    default_per_channel_symmetric_qnnpack_qconfig,
-    default_qconfig,
-    default_reuse_input_qconfig,
-    default_symmetric_qnnpack_qconfig,
-    float16_dynamic_qconfig,
-    float16_static_qconfig,
-    float_qparams_weight_only_qconfig,
-    float_qparams_weight_only_qconfig_4bit,
-    per_channel_dynamic_qconfig,
-)
-from fxquant.config.qat import (
-    default_activation_only_qconfig,
-    default_dynamic_fake_quant,
-    default_dynamic_qat_qconfig,
-    default_embedding_qat_qconfig,
-    default_embedding_qat_qconfig_4bit,
-    default_fake_quant,
-    default_fused_act_fake_quant,
-    default_per_channel_symmetric_qnnpack_qat_qconfig,
-    default_per_channel_weight_fake_quant,
-    default_qat_qconfig,
-    default_qat_qconfig_v2,
-    default_symmetric_qnnpack_qat_qconfig,
-    default_weight_fake_quant,
-    default_weight_only_qconfig,
-    get_default_qat_qconfig,
-    get_default_qat_qconfig_mapping,
-)
+from fxquant.config.presets import *
+from fxquant.config.qat import *
 from fxquant.config.qconfig import QConfig, get_default_qconfig
-
-__all__ = [
-    "ConvertCustomConfig",
-    "FuseCustomConfig",
-    "PrepareCustomConfig",
-    "QConfig",
-    "QConfigMapping",
-    "QuantType",
-    "default_activation_only_qconfig",
-    "default_debug_qconfig",
-    "default_dynamic_fake_quant",
-    "default_dynamic_qat_qconfig",
-    "default_dynamic_qconfig",
-    "default_embedding_qat_qconfig",
-    "default_embedding_qat_qconfig_4bit",
-    "default_fake_quant",
-    "default_fused_act_fake_quant",
-    "default_per_channel_qconfig",
-    "default_per_channel_symmetric_qnnpack_qat_qconfig",
-    "default_per_channel_symmetric_qnnpack_qconfig",
-    "default_per_channel_weight_fake_quant",
-    "default_qat_qconfig",
-    "default_qat_qconfig_v2",
-    "default_qconfig",
-    "default_reuse_input_qconfig",
-    "default_symmetric_qnnpack_qat_qconfig",
-    "default_symmetric_qnnpack_qconfig",
-    "default_weight_fake_quant",
-    "default_weight_only_qconfig",
-    "float16_dynamic_qconfig",
-    "float16_static_qconfig",
-    "float_qparams_weight_only_qconfig",
-    "float_qparams_weight_only_qconfig_4bit",
-    "get_default_qat_qconfig",
-    "get_default_qat_qconfig_mapping",
-    "get_default_qconfig",
-    "get_default_qconfig_mapping",
-    "per_channel_dynamic_qconfig",
-]

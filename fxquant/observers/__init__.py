@@ -1,46 +1,14 @@
 """Observers: they gather statistics from tensors, and choose integer grids from them."""
 
-from fxquant.observers.averaging import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver
-from fxquant.observers.base import ObserverBase
-from fxquant.observers.fake_quant import (
-    FakeQuantize,
-    FixedQParamsFakeQuantize,
-    FusedMovingAvgObsFakeQuantize,
-    disable_fake_quant,
-    disable_observer,
-    enable_fake_quant,
-    enable_observer,
-)
-from fxquant.observers.fixed import (
-    FixedQParamsObserver,
-    NoopObserver,
-    PlaceholderObserver,
-    RecordingObserver,
-    ReuseInputObserver,
-)
-from fxquant.observers.histogram import HistogramObserver, PercentileObserver
-from fxquant.observers.minmax import (
-    GroupedMinMaxObserver,
-    MinMaxObserver,
-    PerChannelMinMaxObserver,
-    UniformQuantizationObserverBase,
-)
-from fxquant.observers.presets import (
-    default_debug_observer,
-    default_dynamic_quant_observer,
-    default_fixed_qparams_range_0to1_observer,
-    default_fixed_qparams_range_neg1to1_observer,
-    default_float_qparams_observer,
-    default_float_qparams_observer_4bit,
-    default_histogram_observer,
-    default_observer,
-    default_per_channel_weight_observer,
-    default_placeholder_observer,
-    default_reuse_input_observer,
-    default_weight_observer,
-    per_channel_weight_observer_range_neg_127_to_127,
-    weight_observer_range_neg_127_to_127,
-)
+# ruff: noqa: F403, F405
+
+from fxquant.observers.averaging import *
+from fxquant.observers.base import *
+from fxquant.observers.fake_quant import *
+from fxquant.observers.fixed import *
+from fxquant.observers.histogram import *
+from fxquant.observers.minmax import *
+from fxquant.observers.presets import *
 
 __all__ = [
     "FakeQuantize",
