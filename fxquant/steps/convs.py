@@ -39,9 +39,8 @@ class _Convolution(Layer, abstract=True):
     def check_fields(self, check: Checker) -> None:
         check.require(self.rank in (1, 2, 3), "its weight's rank is wrong")
         check.lengths("weight shape", self.weight.shape, self.rank + 2, 1)
-        check.require(
-            self.groups >= 1 and self.weight.shape[0] % self.groups == 0, f"it has {self.groups} groups"
-        )
+        divides = self.groups >= 1 and self.weight.shape[0] % self.groups == 0
+        check.require(divides, f"it has {self.groups} groups")
         for field, least in (("stride", 1), ("dilation", 1), ("padding", 0)):
             check.lengths(field, getattr(self, field), self.rank, least)
         super().check_fields(check)
@@ -107,10 +106,8 @@ class Conv(_Convolution):
         return list(map(window_count, padded, self.kernel, self.stride, self.dilation))
 
     def _sums(self, x: torch.Tensor, weight: torch.Tensor, shapes: Shapes) -> torch.Tensor:
-        conv = getattr(F, f"conv{self.rank}d")
-        return conv(
-            _padded(x, self.margins(shapes)), weight, None, self.stride, 0, self.dilation, self.groups
-        )
+        conv, padded = getattr(F, f"conv{self.rank}d"), _padded(x, self.margins(shapes))
+        return conv(padded, weight, None, self.stride, 0, self.dilation, self.groups)
 
     def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
         return self._reached(mask, reach, nan_masks.windows, [n for n, _ in self.margins(reach.shapes)])

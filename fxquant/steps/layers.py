@@ -165,10 +165,8 @@ class Layer(Step, abstract=True):
     def write_onnx(self, w: StepWriter) -> str:
         """A gain on the output goes into the weight's scales and the bias."""
         channels = self.channels[1]
-        if commutes_with_gain(self.activation) and w.gain_of(self.output).shape == (
-            channels,
-            *[1] * self.rank,
-        ):
+        is_per_channel = w.gain_of(self.output).shape == (channels, *[1] * self.rank)
+        if is_per_channel and commutes_with_gain(self.activation):
             w.absorb_gain(self, mixed_axes=())
         gain = w.gain.flatten().expand(channels)
         bias = None if self.bias is None else w.constants[self.bias] * gain
@@ -177,9 +175,8 @@ class Layer(Step, abstract=True):
             y = self._write_dynamic(w, rows)
         else:
             # A static input's gain is divided out of the weight.
-            x = w.real(
-                source, w.gain_of(source) if self.mode == "static" else NO_GAIN, self._onnx_zeros(rows)
-            )
+            input_gain = w.gain_of(source) if self.mode == "static" else NO_GAIN
+            x = w.real(source, input_gain, self._onnx_zeros(rows))
             whole_bias = None
             if self.mode == "static" and bias is not None and self._takes_bias(w):
                 rows, whole_bias, bias = *self._write_whole_bias(w, rows, bias), None
@@ -204,9 +201,8 @@ class Layer(Step, abstract=True):
     def _write_dynamic(self, w: StepWriter, rows: Rows) -> str:
         """Each row is divided by its own scale, so that the Q node's is 1 and an integer kernel can follow."""
         source, qmax = self.inputs[0], float(self.input_qmax)
-        x = w.real(
-            source, NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
-        )
+        gain = NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
+        x = w.real(source, gain)
         axes = list(range(w.rank(source) - self.rank - 1, w.rank(source)))
         least = w.op("Min", w.op("ReduceMin", x, axes), 0.0)
         most = w.op("Max", w.op("ReduceMax", x, axes), 0.0)
@@ -258,10 +254,8 @@ class Linear(Layer):
 
     def write_onnx(self, w: StepWriter) -> str:
         # OpenVINO fuses a conv's per-channel input shift into a linear just before it, whose channels come last.
-        y, readers = (
-            super().write_onnx(w),
-            (step for step in w.program.steps if step.inputs[0] == self.output),
-        )
+        y = super().write_onnx(w)
+        readers = (step for step in w.program.steps if step.inputs[0] == self.output)
         return w.fenced(y) if any(isinstance(step, Layer) and step.rank for step in readers) else y
 
     def _onnx_zeros(self, rows: Rows) -> Amounts:

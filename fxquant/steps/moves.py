@@ -97,9 +97,8 @@ class Pad(Unary):
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         amounts = [evaluate(amount, frame.shapes) for amount in self.amounts]
-        return F.pad(
-            frame.real(self.source), amounts, self.mode, self.value if self.mode == "constant" else None
-        )
+        value = self.value if self.mode == "constant" else None
+        return F.pad(frame.real(self.source), amounts, self.mode, value)
 
     def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
         lengths = reach.shapes[self.source]

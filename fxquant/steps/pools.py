@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -50,9 +50,8 @@ class Pool(Unary, abstract=True):
         shape, window = image_shape(self, shapes, len(self.kernel)), self.window
         axes = zip(shape[-len(self.kernel) :], self.padding, window.ends, strict=True)
         padded = (before + n + after for n, before, after in axes)
-        return with_lengths(
-            self, shape, [*map(window_count, padded, self.kernel, self.stride, window.dilation)]
-        )
+        lengths = list(map(window_count, padded, self.kernel, self.stride, window.dilation))
+        return with_lengths(self, shape, lengths)
 
     def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
         settings = self.kernel, self.stride, self.window.dilation, self.padding
@@ -84,9 +83,8 @@ class AvgPool(Pool):
 
     def check_fields(self, check: Checker) -> None:
         super().check_fields(check)
-        check.require(
-            self.divisor is None or 0 < abs(self.divisor) <= LARGEST, f"its divisor is {self.divisor}"
-        )
+        is_in_range = self.divisor is None or 0 < abs(self.divisor) <= LARGEST
+        check.require(is_in_range, f"its divisor is {self.divisor}")
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         def pool(x: torch.Tensor) -> torch.Tensor:
@@ -161,9 +159,10 @@ class AdaptiveAvgPool(Unary):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mean(Unary):
-    axes: tuple[int, ...]
-    keepdim: bool = False
+class _AlongAxes(Unary, abstract=True):
+    if TYPE_CHECKING:  # In the file format they come after each subclass's own fields.
+        axes: tuple[int, ...]
+        keepdim: bool = False
 
     def check_fields(self, check: Checker) -> None:
         check.require(self.axes, "it has no axes")
@@ -175,14 +174,20 @@ class Mean(Unary):
             raise self.misfit(f"axes {self.axes} name one axis of the shape {shape} twice")
         return tuple(1 if i in axes else n for i, n in enumerate(shape) if self.keepdim or i not in axes)
 
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return any_along(mask, self.axes) if self.keepdim else any_along(mask, self.axes).squeeze(self.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mean(_AlongAxes):
+    axes: tuple[int, ...]
+    keepdim: bool = False
+
     def run_portable(self, frame: Frame) -> torch.Tensor:
         rank = len(frame.shapes[self.source])
         axes = [axis % rank - rank for axis in self.axes]
         mean = _average(self.source, frame, axes, lambda x: x.mean(axes, keepdim=True))
         return mean.reshape(frame.shapes[self.output])
-
-    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
-        return any_along(mask, self.axes) if self.keepdim else any_along(mask, self.axes).squeeze(self.axes)
 
     def write_onnx(self, w: StepWriter) -> str:
         rank = w.rank(self.source)
@@ -197,24 +202,14 @@ class Mean(Unary):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduce(Unary):
+class Reduce(_AlongAxes):
     op: Literal["sum", "norm", "max"]
     """The norm is the Euclidean one."""
     axes: tuple[int, ...]
     keepdim: bool = False
 
-    @property
-    def _mean(self) -> Mean:
-        """It reads the same elements."""
-        return Mean(
-            name=self.name, inputs=self.inputs, output=self.output, axes=self.axes, keepdim=self.keepdim
-        )
-
-    def check_fields(self, check: Checker) -> None:
-        self._mean.check_fields(check)
-
     def output_shape(self, shapes: Shapes) -> Shape:
-        result, shape = self._mean.output_shape(shapes), shapes[self.source]
+        result, shape = super().output_shape(shapes), shapes[self.source]
         if self.op == "max" and any(shape[axis] == 0 for axis in self.axes):
             raise self.misfit(f"the shape {shape} has no maximum along axes {self.axes}")
         return result
@@ -226,9 +221,6 @@ class Reduce(Unary):
         if self.op == "sum":
             return x.double().sum(self.axes, self.keepdim).float()
         return x.double().square().sum(self.axes, self.keepdim).sqrt().float()
-
-    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
-        return self._mean.nan_mask(mask, reach)
 
     def write_onnx(self, w: StepWriter) -> str:
         kind = {"sum": "ReduceSum", "norm": "ReduceL2", "max": "ReduceMax"}[self.op]

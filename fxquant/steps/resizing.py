@@ -60,9 +60,8 @@ class _Resize(Unary, abstract=True):
         if self.size is not None:
             return with_lengths(self, shape, [evaluate(size, shapes) for size in self.size])
         factors = zip(shape[2:], self.scale_factor or (), strict=True)
-        return with_lengths(
-            self, shape, [n * int(f) if f == int(f) else math.floor(n * f) for n, f in factors]
-        )
+        lengths = [n * int(f) if f == int(f) else math.floor(n * f) for n, f in factors]
+        return with_lengths(self, shape, lengths)
 
     def _write_lengths(self, w: StepWriter, axis: int) -> tuple[str, str]:
         n = w.float_length(Dim(self.source, axis))
@@ -204,9 +203,8 @@ class Interpolate(_Resize):
         for axis, neighbours in reversed(list(enumerate(self._neighbours(frame.shapes), 2))):
             before, after, weight = (part.to(x.device) for part in neighbours)
             weight = along(weight, x.dim() - axis - 1)
-            x = formulas.blend(
-                x.index_select(axis, before), x.index_select(axis, after), 1.0 - weight, weight
-            )
+            first, second = x.index_select(axis, before), x.index_select(axis, after)
+            x = formulas.blend(first, second, 1.0 - weight, weight)
         return x
 
     def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
@@ -227,9 +225,8 @@ class Interpolate(_Resize):
         for axis in range(2, rank):
             n, m = self._write_lengths(w, axis)
             outputs = w.op("Add", w.op("Range", 0.0, m, 1.0), 0.5)
-            places = w.op(
-                "Relu", w.op("Sub", w.op("Mul", outputs, self._write_ratio(w, axis, n, m, (n,))), 0.5)
-            )
+            ratio = self._write_ratio(w, axis, n, m, (n,))
+            places = w.op("Relu", w.op("Sub", w.op("Mul", outputs, ratio), 0.5))
             first = w.op("Floor", places)
             share = w.op("Reshape", w.op("Sub", places, first), [-1, *[1] * (rank - axis - 1)])
             before, after = (_picked(w, x, at, n, axis) for at in (places, w.op("Add", first, 1.0)))

@@ -34,9 +34,8 @@ class Regroup(ViewStep, abstract=True):
     def axis_after(self, axis: int, shapes: Shapes) -> int | None:
         before, after = shapes[self.source], shapes[self.output]
         place = math.prod(before[:axis]), before[axis]
-        return next(
-            (new for new in range(-len(after), 0) if (math.prod(after[:new]), after[new]) == place), None
-        )
+        axes = range(-len(after), 0)
+        return next((new for new in axes if (math.prod(after[:new]), after[new]) == place), None)
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         return frame.real(self.source).reshape(frame.shapes[self.output])
@@ -77,9 +76,8 @@ class Reshape(Regroup):
         return tuple(lengths)
 
     def write_onnx(self, w: StepWriter) -> str:
-        return w.op(
-            "Reshape", w.real(self.source), w.lengths(self.shape), allowzero=int(-1 not in self.shape)
-        )
+        allows_zero = int(-1 not in self.shape)
+        return w.op("Reshape", w.real(self.source), w.lengths(self.shape), allowzero=allows_zero)
 
 
 @dataclass(frozen=True, kw_only=True)

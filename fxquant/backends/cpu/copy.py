@@ -1,14 +1,14 @@
 """Copies between any two layouts and formats."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from fxquant.backends.cpu.blocks import block_arguments, outer_offsets
 from fxquant.backends.cpu.codegen import F32, I8, Builder, Type, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.launches import Launches
-from fxquant.backends.cpu.memory import ABSOLUTE, ARENA, View, ceil_div, round_up
+from fxquant.backends.cpu.memory import ABSOLUTE, ARENA, View, round_up
 from fxquant.backends.cpu.resources import UnsupportedCall
 
 _TASK_ELEMENTS = 8192
@@ -18,16 +18,6 @@ class Axis(NamedTuple):
     size: int
     source: int
     destination: int
-
-
-def outer_offsets(k: Builder, index: Value) -> tuple[Value, Value]:
-    """The source's and the destination's offset for a flat index over the outer axes."""
-    outer, rest, source, destination = k.table("outer"), k.variable(index), k.variable(0), k.variable(0)
-    with k.loop(0, k.integer("outer_entries"), 3) as entry:
-        rest.value, position = k.unravel(rest.value, outer(entry))
-        source.value += position * outer(entry + 1)
-        destination.value += position * outer(entry + 2)
-    return source.value, destination.value
 
 
 class Conversion(NamedTuple):
@@ -64,7 +54,7 @@ def _blocks(k: Builder) -> Iterator[tuple[Value, Value, Value, Value, Value]]:
         row, column = row_block * block_rows, column_block * block_columns
         x, y = (
             k.pointer(role) + offset + row * k.integer(f"{role}_pitch") + column * k.integer(f"{role}_stride")
-            for role, offset in zip("xy", outer_offsets(k, outer), strict=True)
+            for role, offset in zip("xy", outer_offsets(k, outer, 2), strict=True)
         )
         yield x, y, column, k.minimum(block_rows, rows - row), k.minimum(block_columns, columns - column)
 
@@ -93,9 +83,8 @@ def interleave(k: Builder, conversion: Conversion, planes: int) -> None:
             starts = [x + plane * k.integer("x_stride") + row * source.itemsize for plane in range(planes)]
             converted = conversion.apply(k, [k.load_first(vector, start, valid) for start in starts])
             pixels = converted.shuffle([i % planes * k.lanes + i // planes for i in range(planes * k.lanes)])
-            k.store_first(
-                pixels, y + row * (planes * destination.itemsize), None if valid is None else valid * planes
-            )
+            count = None if valid is None else valid * planes
+            k.store_first(pixels, y + row * (planes * destination.itemsize), count)
 
 
 def deinterleave(k: Builder, conversion: Conversion, planes: int) -> None:
@@ -107,9 +96,8 @@ def deinterleave(k: Builder, conversion: Conversion, planes: int) -> None:
             stored = k.load_first(pixels, start, None if valid is None else valid * planes)
             for plane in range(planes):
                 converted = conversion.apply(k, [stored.shuffle(range(plane, pixels.lanes, planes))])
-                k.store_first(
-                    converted, y + plane * k.integer("y_pitch") + column * destination.itemsize, valid
-                )
+                place = y + plane * k.integer("y_pitch") + column * destination.itemsize
+                k.store_first(converted, place, valid)
 
 
 def transpose(k: Builder, conversion: Conversion) -> None:
@@ -125,24 +113,20 @@ def transpose(k: Builder, conversion: Conversion) -> None:
         tile = k.stack(side * side * source.itemsize)
         vector = conversion.element.x(side)
         for whole in k.either((height + width).equals(2 * side)):
-            starts = [
-                corner + (i if whole else k.minimum(width - 1, i)) * k.integer("x_stride")
-                for i in range(side)
-            ]
+            places = (i if whole else k.minimum(width - 1, i) for i in range(side))
+            starts = [corner + place * k.integer("x_stride") for place in places]
             lines = _transposed([k.load_first(vector, start, None if whole else height) for start in starts])
             target = y + row * k.integer("y_pitch") + column * destination.itemsize
             for index, line in enumerate(lines):
                 if whole:
-                    k.store(
-                        conversion.apply(k, [line], first + column), target + index * k.integer("y_pitch")
-                    )
+                    converted = conversion.apply(k, [line], first + column)
+                    k.store(converted, target + index * k.integer("y_pitch"))
                 else:
                     k.store(line, tile + index * vector.size)
             if not whole:
                 with k.loop(0, height) as left:
-                    converted = conversion.apply(
-                        k, [k.load(vector, tile + left * vector.size)], first + column
-                    )
+                    line = k.load(vector, tile + left * vector.size)
+                    converted = conversion.apply(k, [line], first + column)
                     k.store_first(converted, target + left * k.integer("y_pitch"), width)
 
 
@@ -205,9 +189,8 @@ def plan_copy(plan: Launches, source: View, destination: View, names: tuple[str,
         conversion = Conversion(plan.storage(names[0]), plan.storage(names[1]), True)
     block_columns = min(columns.size, _TASK_ELEMENTS)
     if not turns:
-        routine = plan.resources.routine(
-            copy_rows, conversion, columns.source != source.itemsize or not has_slack
-        )
+        gathers = columns.source != source.itemsize or not has_slack
+        routine = plan.resources.routine(copy_rows, conversion, gathers)
     elif columns.size <= 4 and rows.destination == columns.size * destination.itemsize and pinned is None:
         routine = plan.resources.routine(interleave, conversion, columns.size)
     elif rows.size <= 4 and columns.source == rows.size * source.itemsize and pinned is None:
@@ -217,21 +200,6 @@ def plan_copy(plan: Launches, source: View, destination: View, names: tuple[str,
         block_columns = min(columns.size, max(64, _TASK_ELEMENTS // rows.size // 64 * 64))
     block_rows = _TASK_ELEMENTS // block_columns
     block_rows = round_up(block_rows, 16) if turns else block_rows
-    row_blocks, column_blocks = ceil_div(rows.size, block_rows), ceil_div(columns.size, block_columns)
-    plan.launch(
-        routine,
-        math.prod(axis.size for axis in outer) * row_blocks * column_blocks,
-        outer=[number for axis in outer for number in axis],
-        outer_entries=3 * len(outer),
-        rows=rows.size,
-        columns=columns.size,
-        block_rows=block_rows,
-        block_columns=block_columns,
-        row_blocks=row_blocks,
-        column_blocks=column_blocks,
-        x_stride=columns.source,
-        x_pitch=rows.source,
-        y_stride=destination.itemsize,
-        y_pitch=rows.destination,
-        **arguments,
-    )
+    arguments |= block_arguments(outer, rows.size, columns.size, block_rows, block_columns)
+    arguments |= {"x_stride": columns.source, "y_stride": destination.itemsize}
+    plan.launch(routine, x_pitch=rows.source, y_pitch=rows.destination, **arguments)

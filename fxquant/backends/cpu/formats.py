@@ -52,12 +52,18 @@ class Stored:
             steps.append(k.clamp(vector * self._factor("factor", channel + index * lanes, lanes), low, high))
         return k.target.round_to_bytes(k, steps, k.integer(f"{self.name}_zero"))
 
-    def load(
-        self, pointer: Value, channel: Value | int = 0, valid: Value | None = None, lanes: int | None = None
-    ) -> Value:
+    def load_stored(self, pointer: Value, lanes: int, valid: Value | None) -> Value:
+        """Elements as they are stored."""
+        return self.k.load_first((F32 if self.storage == "float" else I8).x(lanes), pointer, valid)
+
+    def load(self, pointer: Value, channel: Value | int = 0, valid: Value | None = None) -> Value:
         """A vector of floats. Lanes from `valid` on are finite, but otherwise arbitrary."""
-        stored = (F32 if self.storage == "float" else I8).x(lanes or self.k.lanes)
-        return self.dequantize(self.k.load_first(stored, pointer, valid), channel)
+        return self.dequantize(self.load_stored(pointer, self.k.lanes, valid), channel)
+
+    def load_vectors(self, row: Value, column: Value, count: int, valid: Value | None) -> list[Value]:
+        """`count` vectors of floats from `column` of a row on."""
+        columns = [column + index * self.k.lanes for index in range(count)]
+        return [self.load(row + at * self.itemsize, at, valid) for at in columns]
 
     def store(
         self,

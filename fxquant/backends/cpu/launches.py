@@ -35,6 +35,10 @@ class Launches:
         """Memory that all workers share, until this step ends."""
         return self._allocate(shape, axis, itemsize, self._now)
 
+    def gain_axis(self, name: str) -> int | None:
+        quant = self.formats.get(name)
+        return None if quant is None or quant.gain is None else quant.axis
+
     def storage(self, name: str, axis: int | None = None) -> Storage:
         """Give the `axis` that lanes run along to have it checked against the value's gain."""
         quant = self.formats.get(name)

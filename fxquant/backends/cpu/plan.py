@@ -8,14 +8,7 @@ import torch
 from fxquant.backends.cpu.copy import plan_copy
 from fxquant.backends.cpu.flow import Flow, Tail
 from fxquant.backends.cpu.launches import Launches
-from fxquant.backends.cpu.memory import (
-    ARENA,
-    Address,
-    Buffer,
-    View,
-    dense_view,
-    round_up,
-)
+from fxquant.backends.cpu.memory import ARENA, Address, Buffer, View, dense_view, round_up
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program.sizes import Shape
 
@@ -85,9 +78,8 @@ class LaunchPlan(Launches):
         if size == 1 and name in self._flow.last_use:
             # Kernels read bytes in whole vectors, which needs the slack that only scratch has.
             axis = self._flow.wanted_axis.get(name, -1) if name in self.formats else -1
-            inside = self._allocate(
-                view.shape, axis if -axis <= len(view.shape) else -1, 1, self._flow.last_use[name]
-            )
+            axis = axis if -axis <= len(view.shape) else -1
+            inside = self._allocate(view.shape, axis, 1, self._flow.last_use[name])
             self.copy(view, inside)
             view = inside
         self._views[name] = view
@@ -116,9 +108,8 @@ class LaunchPlan(Launches):
 
     def best_axis(self, name: str, like: View) -> int:
         """The innermost axis for the value `name`, for kernels that can work along any."""
-        quant = self.formats.get(name)
-        if quant and quant.gain:
-            return quant.axis
+        if (gained := self.gain_axis(name)) is not None:
+            return gained
         axis = self._flow.wanted_axis.get(name)
         if axis is None or -axis > len(self.shapes[name]):
             return self._results.get(name, like).innermost_axis()

@@ -6,21 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fxquant.backends.cpu.blocks import block_arguments, outer_offsets
 from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import (
-    Operand,
-    constant_operand,
-    gain_axis,
-    load_vectors,
-    outer_arguments,
-    outer_offsets,
-    readable,
-    wide_vectors,
-    writable,
-)
-from fxquant.backends.cpu.memory import View, ceil_div
+from fxquant.backends.cpu.kernels.operands import Operand, constant_operand, readable, wide_vectors, writable
+from fxquant.backends.cpu.memory import View
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program import formulas
@@ -65,30 +56,22 @@ def map_rows(
             for at, count, valid in wide_vectors(k, k.minimum(block_columns, columns - first)):
                 column = first + at
                 arguments = [
-                    [numbers[x]] * count if once else load_vectors(x, start, column, count, valid)
+                    [numbers[x]] * count if once else x.load_vectors(start, column, count, valid)
                     for x, start, once in inputs
                 ]
-                results = [
-                    formulas.activate(k, y, activation) for y in map(_OPERATIONS[operation], *arguments)
-                ]
+                computed = map(_OPERATIONS[operation], *arguments)
+                results = [formulas.activate(k, y, activation) for y in computed]
                 if operation == "truediv" and valid is not None:
                     # Lanes past the end divide by anything, and their NaN must not count.
                     results = [k.where(k.first_lanes(valid, k.lanes), results[0], 0.0)]
                 place = starts[0] + column * operands[0].itemsize
-                operands[0].store(
-                    results,
-                    place,
-                    column,
-                    valid,
-                    may_be_nan="float" in storages[1:] or operation == "truediv",
-                )
+                may_be_nan = "float" in storages[1:] or operation == "truediv"
+                operands[0].store(results, place, column, valid, may_be_nan)
 
 
 def _merged_axes(views: Sequence[View], axis: int, keep_columns: bool) -> list[list[int]]:
     """A size and each view's stride for `axis`, then for the others, joined where all views allow it."""
-    axes = [
-        [size, *strides] for size, *strides in zip(views[0].shape, *(v.strides for v in views), strict=True)
-    ]
+    axes = [list(entry) for entry in zip(views[0].shape, *(v.strides for v in views), strict=True)]
     merged = [axes.pop(axis)]
     for size, *strides in sorted((entry for entry in axes if entry[0] > 1), key=lambda entry: entry[1]):
         last, joinable = merged[-1], len(merged) > 1 or not keep_columns
@@ -117,24 +100,12 @@ def launch_map(
     storages = tuple(operand.storage(plan) for operand in operands)
     (columns, *column_strides), (rows, *pitches), *outer = _merged_axes(views, axis, "gained" in storages)
     block_columns = min(columns, _TASK_ELEMENTS)
-    block_rows = _TASK_ELEMENTS // block_columns
-    row_blocks, column_blocks = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
-    arguments = {f"x{index}_pitch": pitch for index, pitch in enumerate(pitches)}
+    arguments = block_arguments(outer, rows, columns, _TASK_ELEMENTS // block_columns, block_columns)
+    arguments |= {f"x{index}_pitch": pitch for index, pitch in enumerate(pitches)}
     for index, operand in enumerate(operands):
         arguments |= operand.arguments(plan, f"x{index}")
     repeated = tuple(stride == 0 for stride in column_strides)
-    plan.launch(
-        plan.resources.routine(map_rows, operation, activation, storages, repeated),
-        math.prod(entry[0] for entry in outer) * row_blocks * column_blocks,
-        rows=rows,
-        columns=columns,
-        block_rows=block_rows,
-        block_columns=block_columns,
-        row_blocks=row_blocks,
-        column_blocks=column_blocks,
-        **outer_arguments(outer),
-        **arguments,
-    )
+    plan.launch(plan.resources.routine(map_rows, operation, activation, storages, repeated), **arguments)
 
 
 Elementwise = Activate | Binary | Affine | PRelu
@@ -149,10 +120,8 @@ class ElementwiseKernel(StepKernel[Elementwise]):
         super().__init__(step, resources)
         self._operation, vectors = "copy", []
         if isinstance(step, Affine):
-            self._operation, vectors = (
-                "affine",
-                [resources.constants[name] for name in (step.scale, step.shift)],
-            )
+            self._operation = "affine"
+            vectors = [resources.constants[step.scale], resources.constants[step.shift]]
         elif isinstance(step, PRelu):
             self._operation, vectors = "prelu", [resources.constants[step.slopes]]
         elif isinstance(step, Binary):
@@ -174,5 +143,5 @@ class ElementwiseKernel(StepKernel[Elementwise]):
     def _lane_axis(self, plan: LaunchPlan) -> int:
         step = self.step
         largest = max(step.inputs, key=lambda name: math.prod(plan.shapes[name]))
-        gained = gain_axis(plan, step.output) or gain_axis(plan, largest)
+        gained = plan.gain_axis(step.output) or plan.gain_axis(largest)
         return gained or plan.best_axis(step.output, plan.view(largest))

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from fxquant.backends.cpu.blocks import outer_arguments, outer_offsets
 from fxquant.backends.cpu.codegen import F32, I8, I32, I64, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import outer_arguments, outer_offsets, writable
+from fxquant.backends.cpu.kernels.operands import writable
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -37,10 +38,8 @@ def look_up(k: Builder, index_size: int, bits: int, has_zero_points: bool, desti
         is_inside = index.within(k.integer("rows"))
         with k.when(~is_inside):
             k.give_up()
-        row, out = (
-            k.pointer("table") + index * k.integer("pitch"),
-            y.pointer + position * k.integer("y_pitch"),
-        )
+        row = k.pointer("table") + index * k.integer("pitch")
+        out = y.pointer + position * k.integer("y_pitch")
         with k.when(is_inside), k.loop(0, groups) as number:
             entry = (index * groups + number) * 4
             scale = k.load(F32, k.pointer("scales") + entry)
@@ -63,11 +62,8 @@ class EmbeddingKernel(StepKernel[Embedding]):
 
     def __init__(self, step: Embedding, resources: Resources) -> None:
         super().__init__(step, resources)
-        names = {
-            "table": step.weight.values,
-            "scales": step.weight.scale,
-            "zero_points": step.weight.zero_point,
-        }
+        weight = step.weight
+        names = {"table": weight.values, "scales": weight.scale, "zero_points": weight.zero_point}
         self._addresses: dict[str, Any] = {
             role: resources.borrow(resources.constants[name]) for role, name in names.items() if name
         }

@@ -16,13 +16,7 @@ from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_fol
 from fxquant.backends.cpu.kernels.operands import as_rows
 from fxquant.backends.cpu.kernels.weight_panels import Matrix, pack
 from fxquant.backends.cpu.layers.algorithm import odd_lines, scratch_layout
-from fxquant.backends.cpu.layers.problem import (
-    AXES,
-    filter_arguments,
-    filters_of,
-    triple,
-    with_taps,
-)
+from fxquant.backends.cpu.layers.problem import AXES, filter_arguments, filters_of, triple, with_taps
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -93,33 +87,22 @@ class FloatLayerKernel(BaseLayerKernel):
         for filter in self._filters:
             arguments: dict[str, Any] = filter | x.arguments(plan, "x") | {"x_pitch": x.view.pitch(axis)}
             windows = math.prod(x.view.shape[:axis])
-            for name, size, output, before in zip(
-                AXES, sizes, outputs, triple([pair[0] for pair in padding], 0), strict=True
-            ):
+            leading = triple([before for before, _ in padding], 0)
+            for name, size, output, before in zip(AXES, sizes, outputs, leading, strict=True):
                 count = max(0, ceil_div(output - filter[f"first_{name}"], filter[f"step_{name}"]))
                 arguments |= {f"input_{name}": size, f"output_{name}": output, f"windows_{name}": count}
                 arguments[f"start_{name}"] -= before
                 windows *= count
             if windows:
-                self._launch(
-                    plan,
-                    plan.resources.routine(code.gather_windows, x.storage(plan)),
-                    epilogue,
-                    windows,
-                    arguments,
-                )
+                gather = plan.resources.routine(code.gather_windows, x.storage(plan))
+                self._launch(plan, gather, epilogue, windows, arguments)
 
     def _epilogue_code(self, plan: LaunchPlan) -> Words:
         step, arguments = self.step, self._coefficients | self.result_arguments(plan)
         residual_itemsize = plan.view(step.inputs[1]).itemsize if len(step.inputs) > 1 else 0
-        rescales = arguments.get("inverse") is not None
-        ending = code.Ending(
-            arguments["activation"],
-            residual_itemsize,
-            step.output in plan.formats,
-            rescales,
-            self.resources.carries_nan,
-        )
+        rounds, rescales = step.output in plan.formats, arguments.get("inverse") is not None
+        carries_nan = self.resources.carries_nan
+        ending = code.Ending(arguments["activation"], residual_itemsize, rounds, rescales, carries_nan)
         return plan.resources.routine(code.epilogue_rows, ending).bind(arguments)
 
     def _launch(

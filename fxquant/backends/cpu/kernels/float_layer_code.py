@@ -41,9 +41,8 @@ def gather_windows(k: Builder, storage: Storage) -> None:
     with k.loop(0, rows) as row:
         sample, *window = k.unravel(first + row, *per_axis(k, "windows"))
         pixel = sample
-        for place, length, offset, step in zip(
-            window, *(per_axis(k, kind) for kind in ("output", "first", "step")), strict=True
-        ):
+        placement = (per_axis(k, kind) for kind in ("output", "first", "step"))
+        for place, length, offset, step in zip(window, *placement, strict=True):
             pixel = pixel * length + offset + place * step
         k.store(pixel, pixels + row * 8)
         cursor = k.variable(staged + row * k.integer("staged_pitch"))
@@ -86,9 +85,8 @@ def epilogue_rows(k: Builder, ending: Ending) -> None:
             residual = None
             if size := ending.residual_itemsize:
                 address = k.pointer("residual") + pixel * k.integer("residual_pitch") + channel * size
-                residual = k.load_first((F32 if size == 4 else I8).x(k.lanes), address, valid).to(
-                    F32, signed=False
-                )
+                stored = k.load_first((F32 if size == 4 else I8).x(k.lanes), address, valid)
+                residual = stored.to(F32, signed=False)
             total = k.load_first(floats, sums + (row * panel_width(k.target) + index) * 4, valid)
             result = formulas.apply_epilogue(k, total, epilogue, residual)
             if not ending.carries_nan:
@@ -107,9 +105,7 @@ def _multiply_tiles(k: Builder, panel: Panel, staged: Value, rows: Value, count:
         stop = k.minimum(start + SPAN, columns)
         for first, end, scales, zero_points in panel.runs(start, stop):
             with k.loop(first, end) as column:
-                weights = [
-                    w * scale for w, scale in zip(panel.centred(column, zero_points), scales, strict=True)
-                ]
+                weights = list(map(Value.__mul__, panel.centred(column, zero_points), scales))
                 k.store(k.join(weights), floats + (column - start) * row_bytes)
         pitch = k.integer("staged_pitch")
         k.routine("product")(staged + start * 4, pitch, rows, floats, stop - start, count, sums, row_bytes)
@@ -129,9 +125,8 @@ def _multiply_row(k: Builder, panel: Panel, row: Value, sums: Value, depthwise: 
                         inputs = k.load(F32.x(panel.width), tap).split(k.lanes)
                     else:
                         inputs = [k.load(F32, row + (column + extra) * 4)] * len(chain)
-                    for total, x, weight in zip(
-                        chain, inputs, panel.centred(column + extra, zero_points), strict=True
-                    ):
+                    weights = panel.centred(column + extra, zero_points)
+                    for total, x, weight in zip(chain, inputs, weights, strict=True):
                         total.value = k.multiply_add(weight, x, total.value)
         for index, total in enumerate(totals):
             joined = sum((chain[index].value for chain in chains[1:]), chains[0][index].value)

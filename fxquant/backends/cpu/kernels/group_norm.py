@@ -48,11 +48,8 @@ def scale_and_shift(k: Builder) -> None:
         inverse = 1.0 / k.sqrt(k.maximum(mean_square - mean * mean, 0.0) + k.real("eps").to(F64))
         with k.loop(first, first + size) as channel:
             weight, bias = (k.load(F32, k.pointer(name) + channel * 4) for name in ("weight", "bias"))
-            for name, number in (
-                ("means", mean.to(F32)),
-                ("scales", inverse.to(F32) * weight),
-                ("shifts", bias),
-            ):
+            numbers = {"means": mean.to(F32), "scales": inverse.to(F32) * weight, "shifts": bias}
+            for name, number in numbers.items():
                 k.store(number, k.pointer(name) + (sample * channels + channel) * 4)
 
 

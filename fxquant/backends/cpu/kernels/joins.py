@@ -8,14 +8,7 @@ import torch
 
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
-from fxquant.backends.cpu.kernels.operands import (
-    Operand,
-    as_float,
-    constant_operand,
-    gain_axis,
-    readable,
-    writable,
-)
+from fxquant.backends.cpu.kernels.operands import Operand, as_float, constant_operand, readable, writable
 from fxquant.backends.cpu.memory import View
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
@@ -34,7 +27,7 @@ class CatKernel(StepKernel[Cat]):
     def plan(self, plan: LaunchPlan) -> None:
         step, rank = self.step, len(plan.shapes[self.step.output])
         axis, start = step.axis % rank - rank, 0
-        gained = gain_axis(plan, step.output)
+        gained = plan.gain_axis(step.output)
         if gained is None and (joined := self._already_joined(plan, axis)) is not None:
             plan.alias(step.output, joined)
             return
@@ -47,9 +40,8 @@ class CatKernel(StepKernel[Cat]):
             if self._stored_alike(name, first_channel):
                 plan.copy(plan.view(name), piece)
             else:
-                launch_map(
-                    plan, Operand(step.output, piece, first_channel), [readable(plan, name, lanes)], lanes
-                )
+                part = Operand(step.output, piece, first_channel)
+                launch_map(plan, part, [readable(plan, name, lanes)], lanes)
             start += piece.shape[axis]
 
     def _already_joined(self, plan: LaunchPlan, axis: int) -> View | None:
@@ -110,15 +102,14 @@ class PadKernel(StepKernel[Pad]):
 
     def __init__(self, step: Pad, resources: Resources) -> None:
         super().__init__(step, resources)
-        self._value = resources.constant(
-            torch.tensor([step.value], dtype=torch.float64, device="cpu").float()
-        )
+        value = torch.tensor([step.value], dtype=torch.float64, device="cpu")
+        self._value = resources.constant(value.float())
 
     def plan(self, plan: LaunchPlan) -> None:
         step, name = self.step, self.step.inputs[0]
         amounts = step.margins(plan.shapes)
         axis = plan.best_axis(step.output, plan.view(name))
-        source, gained = Operand(name, plan.view(name)), gain_axis(plan, name)
+        source, gained = Operand(name, plan.view(name)), plan.gain_axis(name)
         if gained is not None and (gained != axis or any(amounts[gained])):
             source = as_float(plan, name, axis)
         pieces = [_pieces(step.mode, n, *pair) for n, pair in zip(source.view.shape, amounts, strict=True)]

@@ -8,6 +8,7 @@ import torch
 
 from fxquant.backends.cpu.kernel import implements
 from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
+from fxquant.backends.cpu.layers import problem
 from fxquant.backends.cpu.layers.algorithm import Algorithm
 from fxquant.backends.cpu.layers.boxed import Boxed
 from fxquant.backends.cpu.layers.depthwise import Depthwise
@@ -15,15 +16,7 @@ from fxquant.backends.cpu.layers.direct import Direct
 from fxquant.backends.cpu.layers.dynamic import DynamicInput
 from fxquant.backends.cpu.layers.epilogue import EpilogueCode
 from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
-from fxquant.backends.cpu.layers.problem import (
-    Filter,
-    Triple,
-    centred_weights,
-    channel_sums,
-    filters_of,
-    sizes_of,
-    triple,
-)
+from fxquant.backends.cpu.layers.problem import Filter, Triple, sizes_of, triple
 from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -50,7 +43,8 @@ class LayerKernel(BaseLayerKernel):
         terms = math.prod(weight.shape) // len(constants[weight.scale])
         if terms * _LARGEST_TERM < 2**31:
             return True
-        return bool(255 * channel_sums(centred_weights(step, constants), absolute=True).max() < 2**31)
+        weights = problem.centred_weights(step, constants)
+        return bool(255 * problem.channel_sums(weights, absolute=True).max() < 2**31)
 
     def __init__(self, step: Layer, resources: Resources) -> None:
         super().__init__(step, resources)
@@ -61,24 +55,21 @@ class LayerKernel(BaseLayerKernel):
         self._algorithms: list[Algorithm] = []
         self._dynamic = DynamicInput(step, self.axis, resources) if step.mode == "dynamic" else None
         self._zero_point = None if self._dynamic else resources.program.formats[step.inputs[0]].zero_point
-        self._grid = resources.constant(
-            torch.tensor([self._zero_point or 0], dtype=torch.int32, device="cpu")
-        )
+        grid = torch.tensor([self._zero_point or 0], dtype=torch.int32, device="cpu")
+        self._grid = resources.constant(grid)
 
     def _pack(self, batch: int, output: Triple) -> None:
         """Algorithms are chosen at the first call's size and kept, so a new size packs and compiles nothing."""
-        weights = centred_weights(self.step, self.resources.constants)
-        filters = filters_of(self.step, weights)
+        weights = problem.centred_weights(self.step, self.resources.constants)
+        filters = problem.filters_of(self.step, weights)
         if self.rank and len(self.step.inputs) == 1:
             self._pixels = pixels_to_merge(filters, self.resources.target)
         if self._pixels > 1:
             filters = merged(filters, self._pixels)
-        epilogue_code = EpilogueCode(
-            self.step, self.resources, 255 * channel_sums(weights, absolute=True), self._pixels
-        )
-        algorithms = [
-            self._choose(filter, epilogue_code, batch, self._merged_size(output)) for filter in filters
-        ]
+        largest_sums = 255 * problem.channel_sums(weights, absolute=True)
+        epilogue_code = EpilogueCode(self.step, self.resources, largest_sums, self._pixels)
+        output = self._merged_size(output)
+        algorithms = [self._choose(filter, epilogue_code, batch, output) for filter in filters]
         self._epilogues = [epilogue_code.routines(a.group_channels, a.weight_sums) for a in algorithms]
         self._algorithms = algorithms
         self.name = self._algorithms[0].name + (", dynamic" if self._dynamic else "")
@@ -120,11 +111,8 @@ class LayerKernel(BaseLayerKernel):
                 sizes = sizes_of(samples, line, line, before, algorithm.placement)
             if min(sizes.windows) > 0:
                 epilogue = [epilogue_code.bind(results) for epilogue_code in epilogues]
-                algorithm.plan(
-                    plan,
-                    sizes,
-                    {**sizes.arguments, **source, "epilogue": epilogue[0], "epilogue_last": epilogue[-1]},
-                )
+                endings = {"epilogue": epilogue[0], "epilogue_last": epilogue[-1]}
+                algorithm.plan(plan, sizes, sizes.arguments | source | endings)
 
     def _static_input(self, plan: LaunchPlan) -> dict[str, Any]:
         x = plan.rows(self.step.inputs[0], self.axis)

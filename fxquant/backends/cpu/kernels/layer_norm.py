@@ -1,6 +1,5 @@
 """Layer norm and RMS norm over the last axis, from either format to either format in one pass over memory."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 from fxquant.backends.cpu.codegen import F32, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import WIDE, as_rows, load_vectors, wide_vectors, writable
-from fxquant.backends.cpu.memory import ceil_div
+from fxquant.backends.cpu.kernels.operands import WIDE, as_rows, launch_rows, wide_vectors, writable
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.steps import GroupNorm, LayerNorm
@@ -25,12 +23,11 @@ def normalise_rows(k: Builder, source: Storage, destination: Storage, centred: b
     def mean_of(start: Value, term: Callable[[Value], Value]) -> Value:
         totals = [k.variable(0.0, F32.x(k.lanes)) for _ in range(WIDE)]
         for column, count, valid in wide_vectors(k, width):
-            for total, vector in zip(totals, load_vectors(x, start, column, count, valid), strict=False):
+            for total, vector in zip(totals, x.load_vectors(start, column, count, valid), strict=False):
                 added = term(vector)
                 total.value += added if valid is None else k.where(k.first_lanes(valid, k.lanes), added, 0.0)
-        return k.reduce(
-            sum((total.value for total in totals[1:]), totals[0].value), Value.__add__
-        ) / width.to(F32)
+        joined = sum((total.value for total in totals[1:]), totals[0].value)
+        return k.reduce(joined, Value.__add__) / width.to(F32)
 
     with k.tasks() as task, k.loop(task * block, k.minimum((task + 1) * block, rows)) as row:
         start, out = x.pointer + row * k.integer("x_pitch"), y.pointer + row * k.integer("y_pitch")
@@ -42,7 +39,7 @@ def normalise_rows(k: Builder, source: Storage, destination: Storage, centred: b
                 k.load(F32.x(count * k.lanes), k.pointer(name) + column * 4).split(k.lanes)
                 for name in ("weight", "bias")
             )
-            parts = zip(load_vectors(x, start, column, count, valid), weights, biases, strict=True)
+            parts = zip(x.load_vectors(start, column, count, valid), weights, biases, strict=True)
             results = [
                 k.multiply_add((vector - mean) * inverse, weight, bias) for vector, weight, bias in parts
             ]
@@ -72,20 +69,8 @@ class LayerNormKernel(StepKernel[LayerNorm]):
     def plan(self, plan: LaunchPlan) -> None:
         step = self.step
         source = as_rows(plan, step.inputs[0], -1)
-        rows, block = math.prod(source.view.shape[:-1]), ceil_div(_TASK_ELEMENTS, step.width)
         with writable(plan, step.output, -1) as output:
-            plan.launch(
-                plan.resources.routine(
-                    normalise_rows, source.storage(plan), output.storage(plan), step.centred
-                ),
-                ceil_div(rows, block),
-                width=step.width,
-                rows=rows,
-                block=block,
-                eps=step.eps,
-                x_pitch=source.view.pitch(-1),
-                y_pitch=output.view.pitch(-1),
-                **self._affine,
-                **source.arguments(plan, "x"),
-                **output.arguments(plan, "y"),
+            code = plan.resources.routine(
+                normalise_rows, source.storage(plan), output.storage(plan), step.centred
             )
+            launch_rows(plan, code, source, output, -1, _TASK_ELEMENTS, eps=step.eps, **self._affine)

@@ -1,12 +1,14 @@
 """Tensors made ready for kernels whose lanes run along one axis."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from fxquant.backends.cpu.codegen import F32, I8, Builder, Value
-from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.memory import Address, Buffer, View, dense_view
+from fxquant.backends.cpu.codegen import Builder, Value
+from fxquant.backends.cpu.codegen.jit import Binding
+from fxquant.backends.cpu.formats import Storage
+from fxquant.backends.cpu.memory import Address, Buffer, View, ceil_div, dense_view
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program.sizes import Shape
 
@@ -27,18 +29,13 @@ class Operand(NamedTuple):
 
     def arguments(self, plan: LaunchPlan, role: str) -> dict[str, Any]:
         arguments = plan.operand(role, self.name, self.view)
-        if self.first_channel and gain_axis(plan, self.name) is not None:
+        if self.first_channel and plan.gain_axis(self.name) is not None:
             for key in (f"{role}_scale", f"{role}_factor"):
                 arguments[key] = arguments[key].moved(4 * self.first_channel)
         return arguments
 
     def storage(self, plan: LaunchPlan) -> Storage:
         return plan.storage(self.name)
-
-
-def gain_axis(plan: LaunchPlan, name: str) -> int | None:
-    quant = plan.formats.get(name)
-    return None if quant is None or quant.gain is None else quant.axis
 
 
 def constant_operand(address: Address, shape: Shape) -> Operand:
@@ -55,7 +52,7 @@ def as_float(plan: LaunchPlan, name: str, axis: int) -> Operand:
 
 def readable(plan: LaunchPlan, name: str, axis: int) -> Operand:
     """A value with `axis` (counted from the end) contiguous if it has one, and no gain on another."""
-    if gain_axis(plan, name) not in (None, axis):
+    if plan.gain_axis(name) not in (None, axis):
         return as_float(plan, name, axis)
     view = plan.view(name)
     if -axis <= len(view.shape) and view.shape[axis] > 1 and view.strides[axis] != view.itemsize:
@@ -65,7 +62,7 @@ def readable(plan: LaunchPlan, name: str, axis: int) -> Operand:
 
 def as_rows(plan: LaunchPlan, name: str, axis: int) -> Operand:
     """Like `readable`, and with the other axes listing evenly spaced rows, so that `pitch(axis)` holds."""
-    if gain_axis(plan, name) not in (None, axis):
+    if plan.gain_axis(name) not in (None, axis):
         return as_float(plan, name, axis)
     return Operand(name, plan.rows(name, axis))
 
@@ -75,7 +72,7 @@ def writable(
     plan: LaunchPlan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
 ) -> Iterator[Operand]:
     """Where to write a value along `axis`. If a gain is in the way, it is a float temporary."""
-    gained = gain_axis(plan, name)
+    gained = plan.gain_axis(name)
     if gained is None or (gained == axis and gain_allowed):
         yield Operand(name, plan.output(name, axis, over=over))
     else:
@@ -93,28 +90,18 @@ def wide_vectors(k: Builder, count: Value, width: int = WIDE) -> Iterator[tuple[
         yield index, 1, k.minimum(count - index, k.lanes)
 
 
-def load_vectors(x: Stored, row: Value, column: Value, count: int, valid: Value | None) -> list[Value]:
-    """`count` vectors of real numbers from `column` of a row on."""
-    columns = [column + index * x.k.lanes for index in range(count)]
-    return [x.load(row + at * x.itemsize, at, valid) for at in columns]
-
-
-def load_stored(x: Stored, pointer: Value, lanes: int, valid: Value | None) -> Value:
-    """Elements as they are stored."""
-    return x.k.load_first((F32 if x.storage == "float" else I8).x(lanes), pointer, valid)
-
-
-def outer_offsets(k: Builder, index: Value, count: int) -> list[Value]:
-    """The offsets of `count` tensors at a flat index over the axes that `outer_arguments` lists."""
-    outer, rest, offsets = k.table("outer"), k.variable(index), [k.variable(0) for _ in range(count)]
-    with k.loop(0, k.integer("outer_entries"), count + 1) as entry:
-        rest.value, position = k.unravel(rest.value, outer(entry))
-        for field, offset in enumerate(offsets, 1):
-            offset.value += position * outer(entry + field)
-    return [offset.value for offset in offsets]
-
-
-def outer_arguments(axes: Iterable[Sequence[int]]) -> dict[str, Any]:
-    """Each axis, fastest first, is its size and then every tensor's stride."""
-    table = [number for axis in axes for number in axis]
-    return {"outer": table, "outer_entries": len(table)}
+def launch_rows(
+    plan: LaunchPlan,
+    routine: Binding,
+    x: Operand,
+    y: Operand,
+    axis: int,
+    task_elements: int,
+    **arguments: Any,
+) -> None:
+    """Runs `routine` from `x` to `y`, with a `block` of the rows along `axis` for each task."""
+    width = x.view.shape[axis]
+    rows, block = math.prod(x.view.shape) // width, ceil_div(task_elements, width)
+    for role, operand in (("x", x), ("y", y)):
+        arguments |= operand.arguments(plan, role) | {f"{role}_pitch": operand.view.pitch(axis)}
+    plan.launch(routine, ceil_div(rows, block), width=width, rows=rows, block=block, **arguments)

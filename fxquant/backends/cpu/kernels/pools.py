@@ -9,17 +9,7 @@ from fxquant.backends.cpu.codegen import F32, I8, I32, Builder, Value
 from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import (
-    WIDE,
-    Operand,
-    as_float,
-    gain_axis,
-    load_stored,
-    load_vectors,
-    readable,
-    wide_vectors,
-    writable,
-)
+from fxquant.backends.cpu.kernels.operands import WIDE, Operand, as_float, readable, wide_vectors, writable
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.steps import AdaptiveAvgPool, AvgPool, MaxPool, Mean, Pool, Reduce
@@ -77,55 +67,46 @@ def _largest_bytes(
     for column, valid in k.vectors(count, 4 * k.lanes):
         best = k.variable(least.splat(4 * k.lanes))
         with _taps(k, row + column, windows) as tap:
-            stored = load_stored(x, tap, 4 * k.lanes, valid)
+            stored = x.load_stored(tap, 4 * k.lanes, valid)
             best.value = k.intrinsic(f"llvm.umax.{stored.type.suffix}", stored.type, best.value, stored)
         k.store_first(best.value, out + column, valid)
 
 
-def _largest(
-    k: Builder, x: Stored, row: Value, windows: list[Window], column: Value, count: int, valid: Value | None
-) -> list[Value]:
-    best = [k.variable(-math.inf, F32.x(k.lanes)) for _ in range(count)]
+class Piece(NamedTuple):
+    """Some of the channels, as `wide_vectors` gives them."""
+
+    column: Value
+    vectors: int
+    valid: Value | None
+
+
+def _largest(k: Builder, x: Stored, row: Value, windows: list[Window], piece: Piece) -> list[Value]:
+    best = [k.variable(-math.inf, F32.x(k.lanes)) for _ in range(piece.vectors)]
     with _taps(k, row, windows) as tap:
-        for variable, vector in zip(best, load_vectors(x, tap, column, count, valid), strict=True):
+        for variable, vector in zip(best, x.load_vectors(tap, *piece), strict=True):
             k.flag_nan(vector)
             variable.value = k.maximum(variable.value, vector)
     return [variable.value for variable in best]
 
 
 def _total(
-    k: Builder,
-    x: Stored,
-    row: Value,
-    windows: list[Window],
-    column: Value,
-    count: int,
-    valid: Value | None,
-    is_norm: bool,
+    k: Builder, x: Stored, row: Value, windows: list[Window], piece: Piece, is_norm: bool
 ) -> list[Value]:
-    totals = [k.variable(0.0, F64.x(k.lanes)) for _ in range(count)]
+    totals = [k.variable(0.0, F64.x(k.lanes)) for _ in range(piece.vectors)]
     with _taps(k, row, windows) as tap:
-        for total, vector in zip(totals, load_vectors(x, tap, column, count, valid), strict=True):
+        for total, vector in zip(totals, x.load_vectors(tap, *piece), strict=True):
             wide = vector.to(F64)
             total.value += wide * wide if is_norm else wide
     return [(k.sqrt(total.value) if is_norm else total.value).to(F32) for total in totals]
 
 
-def _mean(
-    k: Builder,
-    x: Stored,
-    row: Value,
-    windows: list[Window],
-    column: Value,
-    count: int,
-    valid: Value | None,
-    long: bool,
-) -> list[Value]:
+def _mean(k: Builder, x: Stored, row: Value, windows: list[Window], piece: Piece, long: bool) -> list[Value]:
+    column, count, valid = piece
     summed, divided = (F64, F64) if long else (I32, F32)
     totals = [k.variable(0, summed.x(k.lanes)) for _ in range(count)]
     with _taps(k, row + column * x.itemsize, windows) as tap:
         for index, total in enumerate(totals):
-            stored = load_stored(x, tap + index * k.lanes * x.itemsize, k.lanes, valid)
+            stored = x.load_stored(tap + index * k.lanes * x.itemsize, k.lanes, valid)
             total.value += stored.to(summed, signed=False)
     taps = math.prod((window.taps for window in windows), start=k.value(1, column.type))
     counted = math.prod((window.counted for window in windows), start=k.value(1, column.type))
@@ -171,12 +152,13 @@ def reduce_windows(
                 return _largest_bytes(k, x, row + first, windows, out + first, width)
             for index, count, valid in wide_vectors(k, width):
                 column = first + index
+                piece = Piece(column, count, valid)
                 if reduction == "max":
-                    results = _largest(k, x, row, windows, column, count, valid)
+                    results = _largest(k, x, row, windows, piece)
                 elif reduction in ("sum", "norm"):
-                    results = _total(k, x, row, windows, column, count, valid, reduction == "norm")
+                    results = _total(k, x, row, windows, piece, reduction == "norm")
                 else:
-                    results = _mean(k, x, row, windows, column, count, valid, reduction == "long_mean")
+                    results = _mean(k, x, row, windows, piece, reduction == "long_mean")
                 y.store(results, out + column * y.itemsize, column, valid, may_be_nan=source == "float")
 
 
@@ -220,9 +202,8 @@ class PoolKernel(StepKernel[Reducer]):
         kept = [axis for axis in range(-rank, 0) if axis not in reduced]
         if not kept:
             return self._plan_total(plan, name)
-        axis = min(
-            kept, key=lambda axis: (axis != gain_axis(plan, name), view.shape[axis] == 1, view.strides[axis])
-        )
+        gained = plan.gain_axis(name)
+        axis = min(kept, key=lambda axis: (axis != gained, view.shape[axis] == 1, view.strides[axis]))
         source = self._source(plan, axis)
         with writable(plan, step.output, axis if step.keepdim else kept.index(axis) - len(kept)) as output:
             if not step.keepdim:
@@ -234,7 +215,7 @@ class PoolKernel(StepKernel[Reducer]):
 
     def _plan_total(self, plan: LaunchPlan, name: str) -> None:
         """Reduces everything, as one channel."""
-        if gain_axis(plan, name) is None:
+        if plan.gain_axis(name) is None:
             source = Operand(name, plan.rows(name, -1, dense=True))
         else:
             source = as_float(plan, name, -1)

@@ -10,16 +10,7 @@ from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
-from fxquant.backends.cpu.kernels.operands import (
-    Operand,
-    as_float,
-    gain_axis,
-    load_stored,
-    load_vectors,
-    readable,
-    wide_vectors,
-    writable,
-)
+from fxquant.backends.cpu.kernels.operands import Operand, as_float, readable, wide_vectors, writable
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program import dataflow, formulas
@@ -40,9 +31,8 @@ def _nearest(k: Builder, axis: int, place: Value) -> Value:
 
 def _neighbours(k: Builder, axis: int, place: Value) -> Neighbours:
     last, pitch = k.integer(f"length{axis}") - 1, k.integer(f"x_pitch{axis}")
-    position = formulas.source_position(
-        k, place.to(F32), k.real(f"ratio{axis}"), k.real("shift"), last.to(F32)
-    )
+    ratio, shift = k.real(f"ratio{axis}"), k.real("shift")
+    position = formulas.source_position(k, place.to(F32), ratio, shift, last.to(F32))
     before = k.minimum(position.to(I64), last)
     after = k.minimum(before + k.integer(f"reach{axis}"), last)
     return before * pitch, after * pitch, position - before.to(F32)
@@ -72,7 +62,7 @@ def copy_nearest(k: Builder, rank: int, storage: Storage) -> None:
         source = sum(offsets, sample)
         for channel, valid in k.vectors(k.integer("channels"), lanes):
             at = channel * x.itemsize
-            k.store_first(load_stored(x, source + at, lanes, valid), destination + at, valid)
+            k.store_first(x.load_stored(source + at, lanes, valid), destination + at, valid)
 
 
 def blend_neighbours(k: Builder, rank: int, source: Storage, destination: Storage) -> None:
@@ -80,7 +70,7 @@ def blend_neighbours(k: Builder, rank: int, source: Storage, destination: Storag
 
     def blended(corner: Value, axes: list[Neighbours], *piece: Any) -> list[Value]:
         if not axes:
-            return load_vectors(x, corner, *piece)
+            return x.load_vectors(corner, *piece)
         (*offsets, weight), *rest = axes
         pairs = zip(*(blended(corner + offset, rest, *piece) for offset in offsets), strict=True)
         return [formulas.blend(first, second, 1.0 - weight, weight) for first, second in pairs]
@@ -112,9 +102,8 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                 code = routine(blend_neighbours, len(ratios), source.storage(plan), output.storage(plan))
             else:
                 if plan.formats.get(source.name) != plan.formats.get(output.name):
-                    converted = output._replace(
-                        view=plan.temporary(source.view.shape, axis, output.view.itemsize)
-                    )
+                    view = plan.temporary(source.view.shape, axis, output.view.itemsize)
+                    converted = output._replace(view=view)
                     launch_map(plan, converted, [source], axis)
                     source = converted
                 channels_last = plan.channels_last and step.inputs[0] in self._images
@@ -122,9 +111,8 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                 code = routine(copy_nearest, len(ratios), "float" if output.view.itemsize == 4 else "uint8")
             x, y = source.view, output.view
             arguments = source.arguments(plan, "x") | output.arguments(plan, "y")
-            for index, (at, ratio) in enumerate(
-                zip((0, *range(2, len(y.shape))), (1.0, *ratios), strict=True)
-            ):
+            axes = zip((0, *range(2, len(y.shape))), (1.0, *ratios), strict=True)
+            for index, (at, ratio) in enumerate(axes):
                 fields = {"length": x.shape[at], "count": y.shape[at], "ratio": ratio}
                 fields["reach"] = int(x.shape[at] != y.shape[at])
                 fields |= {"x_pitch": x.strides[at], "y_pitch": y.strides[at]}
@@ -132,16 +120,8 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
             block = ceil_div(_TASK_BYTES, y.shape[1] * y.itemsize)
             blocks = ceil_div(y.shape[-1], block)
             tasks = y.shape[0] * math.prod(y.shape[2:-1]) * blocks
-            plan.launch(
-                code,
-                tasks,
-                channels=y.shape[1],
-                shift=shift,
-                lag=lag,
-                block=block,
-                blocks=blocks,
-                **arguments,
-            )
+            arguments |= {"channels": y.shape[1], "shift": shift, "lag": lag}
+            plan.launch(code, tasks, block=block, blocks=blocks, **arguments)
 
 
 @implements(PixelShuffle)
@@ -157,7 +137,7 @@ class PixelShuffleKernel(StepKernel[PixelShuffle]):
     def plan(self, plan: LaunchPlan) -> None:
         step, r = self.step, self.step.factor
         source = Operand(step.source, plan.view(step.source))
-        if gain_axis(plan, step.source) is not None:
+        if plan.gain_axis(step.source) is not None:
             source = as_float(plan, step.source, -3)
         axis = -3 if plan.best_axis(step.output, source.view) == -3 else -1
         with writable(plan, step.output, axis, gain_allowed=axis == -3 and not step.inverse) as output:

@@ -6,8 +6,8 @@ from typing import Literal
 from fxquant.backends.cpu.codegen import F32, I8, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import as_rows, writable
-from fxquant.backends.cpu.memory import ceil_div, round_up
+from fxquant.backends.cpu.kernels.operands import as_rows, launch_rows, writable
+from fxquant.backends.cpu.memory import round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program import formulas
 from fxquant.steps import Softmax
@@ -90,19 +90,9 @@ class SoftmaxKernel(StepKernel[Softmax]):
     def plan(self, plan: LaunchPlan) -> None:
         step, shape = self.step, plan.shapes[self.step.output]
         axis = step.axis % len(shape) - len(shape)
-        source, width = as_rows(plan, step.inputs[0], axis), shape[axis]
-        rows, block = math.prod(shape) // width, ceil_div(_TASK_ELEMENTS, width)
+        source, routine = as_rows(plan, step.inputs[0], axis), plan.resources.routine
+        scratch = 4 * round_up(shape[axis], plan.target.lanes)
         with writable(plan, step.output, axis) as output:
-            plan.launch(
-                plan.resources.routine(softmax_rows, source.storage(plan), output.storage(plan)),
-                ceil_div(rows, block),
-                scratch=4 * round_up(width, plan.target.lanes),
-                softmax=plan.resources.routine(softmax_row, "none").bind({}),
-                width=width,
-                rows=rows,
-                block=block,
-                x_pitch=source.view.pitch(axis),
-                y_pitch=output.view.pitch(axis),
-                **source.arguments(plan, "x"),
-                **output.arguments(plan, "y"),
-            )
+            code = routine(softmax_rows, source.storage(plan), output.storage(plan))
+            softmax = routine(softmax_row, "none").bind({})
+            launch_rows(plan, code, source, output, axis, _TASK_ELEMENTS, scratch=scratch, softmax=softmax)

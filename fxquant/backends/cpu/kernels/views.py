@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import Operand, as_float, gain_axis
+from fxquant.backends.cpu.kernels.operands import Operand, as_float
 from fxquant.backends.cpu.memory import View, dense_view
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program.formats import Quant
@@ -48,10 +48,10 @@ class ViewKernel(StepKernel[ViewStep]):
 
     def plan(self, plan: LaunchPlan) -> None:
         name, output = self.step.inputs[0], self.step.output
-        source, gained = Operand(name, plan.view(name)), gain_axis(plan, name)
+        source, gained = Operand(name, plan.view(name)), plan.gain_axis(name)
         moved_to = None if gained is None else self.step.axis_after(gained, plan.shapes)
         alike = same_bytes(plan.formats.get(name), plan.formats.get(output), moved_to)
-        if gained is not None and not alike and not gained == moved_to == (gain_axis(plan, output) or gained):
+        if gained is not None and not alike and not gained == moved_to == (plan.gain_axis(output) or gained):
             source = as_float(plan, name, gained)
         view = self._apply(plan, source.view)
         if view is None:
@@ -80,11 +80,8 @@ class ViewKernel(StepKernel[ViewStep]):
         axis = plan.best_axis(output, row_major)
         if reshaped(dense_view(source.buffer, shape, axis, 1), source.shape) is None:
             axis = -1
-        result = (
-            plan.output(output, axis, dense=True)
-            if is_output
-            else plan.temporary(shape, axis, source.itemsize)
-        )
+        size = source.itemsize
+        result = plan.output(output, axis, dense=True) if is_output else plan.temporary(shape, axis, size)
         as_source = reshaped(result, source.shape)
         assert as_source is not None
         plan.copy(source, as_source)
