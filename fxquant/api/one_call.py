@@ -55,9 +55,8 @@ def quantize(
     elif PLAN.of(prepared).points:
         calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
     elif to_inputs is None:
-        next(
-            calls_from(prepared, [items.first])
-        )  # it warns of an input that is left out, as calibration would
+        # This warns of an input that is left out, as calibration would.
+        next(calls_from(prepared, [items.first]))
     return convert_fx(prepared, backend=backend)
 
 

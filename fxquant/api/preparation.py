@@ -69,14 +69,8 @@ def prepare_qat_fx(
     options = prepare_options(unwrapped(model), qconfig_mapping, prepare_custom_config, None, backend_config)
     example, rules = _example(model, example_inputs, example_kwargs), Rules.of(options, model)
     with ordinary_tensors():
-        prepared = capture_for_training(
-            model,
-            example,
-            rules,
-            frontend=frontend,
-            dynamic_shapes=dynamic_shapes,
-            is_opaque=options.is_opaque,
-        )
+        how = {"frontend": frontend, "dynamic_shapes": dynamic_shapes, "is_opaque": options.is_opaque}
+        prepared = capture_for_training(model, example, rules, **how)
         return _finish(prepared, model, example, rules, options)
 
 

@@ -98,9 +98,8 @@ def tune(
     if changes is None:
         changes = dict(sorted(max(scores, key=lambda key: (scores[key], -len(key)))))
     result = Tuned(builder.model_with(changes), builder.mapping_with(changes))
-    vars(result).update(
-        met=met, score=scores[frozenset(changes.items())], float_score=float_score, changes=changes
-    )
+    score = scores[frozenset(changes.items())]
+    vars(result).update(met=met, score=score, float_score=float_score, changes=changes)
     if not met:
         warn(
             f"The budget of max_drop={max_drop:g} cannot be met. The result is the best model found: it scores "
@@ -135,12 +134,8 @@ class _Builder:
         progress: bool,
     ) -> None:
         self.batches = list(batches) if isinstance(batches, Iterator) else batches
-        self._model, self._mapping, self._to_inputs, self._backend = (
-            model,
-            as_mapping(mapping),
-            to_inputs,
-            backend,
-        )
+        self._model, self._mapping = model, as_mapping(mapping)
+        self._to_inputs, self._backend = to_inputs, backend
         self._example = next(iterate(self.batches), None)
         self._states: dict[tuple[object, ...], Any] = {}
         self._last: tuple[Changes, GraphModule] | None = None

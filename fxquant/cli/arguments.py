@@ -88,9 +88,8 @@ def _quantize(commands: Any) -> argparse.ArgumentParser:
     add("--onnx", type=Path, metavar="FILE", help="also export to ONNX")
     _add_config(parser)
     add("--recipe", choices=("default", "accurate"), default="default", help="accurate takes longer")
-    add(
-        "--eval-data", type=Path, metavar="PATH", help="check on this (default: what calibration leaves over)"
-    )
+    purpose = "check on this (default: what calibration leaves over)"
+    add("--eval-data", type=Path, metavar="PATH", help=purpose)
     add("--eval-samples", type=_count, default=32, metavar="N", help="check on N samples (default: 32)")
     add("--no-check", action="store_true", help="don't measure the error and the speed")
     _add_shared(parser, samples=128, batch_size=8)
@@ -139,11 +138,7 @@ def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size
     add("--data", type=Path, metavar="PATH", help="a folder of pictures, a text file or a tensor file")
     if samples is not None:
         add(
-            "--samples",
-            type=_count,
-            default=samples,
-            metavar="N",
-            help="use N at most (default: %(default)s)",
+            "--samples", type=_count, default=samples, metavar="N", help=f"use N at most (default: {samples})"
         )
     add("--batch-size", type=_count, default=batch_size, metavar="N", help="default: %(default)s")
     add("--preprocess", metavar="MODULE:F", help="from a PIL picture to a tensor, or from strings to a batch")
@@ -152,17 +147,10 @@ def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size
     add("--std", type=float, nargs="+", metavar="X", help="likewise")
     add("--column", metavar="NAME", help="the text's column, by name or from 1; or a field, as in data.text")
     add("--delimiter", type=_delimiter, metavar="C", help="between columns: a character, tab or none")
-    add(
-        "--quotes",
-        choices=("csv", "text"),
-        help="whether a table's quotes wrap cells, or are part of the text",
-    )
-    add(
-        "--encoding",
-        type=_encoding,
-        metavar="NAME",
-        help="of a text file (default: UTF-8, else Windows-1252)",
-    )
+    purpose = "whether a table's quotes wrap cells, or are part of the text"
+    add("--quotes", choices=("csv", "text"), help=purpose)
+    purpose = "of a text file (default: UTF-8, else Windows-1252)"
+    add("--encoding", type=_encoding, metavar="NAME", help=purpose)
     add("--max-length", type=_count, default=128, metavar="N", help="cut texts to N tokens (default: 128)")
     add = parser.add_argument_group("the float model's weights").add_mutually_exclusive_group().add_argument
     add("--weights", type=Path, metavar="FILE", help="load this state dict: .safetensors, .pt or .pth")

@@ -144,9 +144,8 @@ def _call(model: nn.Module, batch: Any) -> Arguments:
 def _split(source: FloatModel, options: Namespace) -> tuple[Samples, Samples]:
     """Samples to calibrate on, and samples to check on."""
     holds_out = options.eval_data is None and not options.no_check
-    drawn = draw(
-        options.data, options.samples + holds_out * options.eval_samples, source.module, source, options
-    )
+    count = options.samples + holds_out * options.eval_samples
+    drawn = draw(options.data, count, source.module, source, options)
     calibration, rest = drawn[: options.samples], drawn[options.samples :]
     if options.eval_data is not None:
         return calibration, draw(options.eval_data, options.eval_samples, source.module, source, options)
@@ -181,10 +180,9 @@ def _with_bar(batches: Iterable[Any], options: Namespace) -> Iterator[Any]:
 
 
 def _json_rule(result: Measurement) -> str:
-    worst = result.comparison.worst
-    return (
-        "" if worst is None else f"\nOr, as a --config file: {to_json({'module_name': {worst.name: None}})}"
-    )
+    if (worst := result.comparison.worst) is None:
+        return ""
+    return f"\nOr, as a --config file: {to_json({'module_name': {worst.name: None}})}"
 
 
 def _figures(result: Measurement) -> str:

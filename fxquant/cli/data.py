@@ -50,21 +50,13 @@ def draw(path: Path, count: int, model: nn.Module, source: FloatModel | None, op
     elif path.suffix.lower() in tensors.SUFFIXES:
         samples = _tensors(path, count, model)
     else:
-        texts = read_texts(
-            path,
-            options.column,
-            encoding=options.encoding,
-            delimiter=options.delimiter,
-            quotes=options.quotes,
-        )
+        dialect = {name: getattr(options, name) for name in ("encoding", "delimiter", "quotes")}
+        texts = read_texts(path, options.column, **dialect)
         encode = _text_encoder(source, options)
         samples = Samples(_shuffled(texts)[:count], lambda items: [encode(list(items))])
     if not samples:
-        what = (
-            f"picture that can be read ({', '.join(pictures.SUFFIXES[:6])}, ...)"
-            if path.is_dir()
-            else "sample"
-        )
+        suffixes = ", ".join(pictures.SUFFIXES[:6])
+        what = f"picture that can be read ({suffixes}, ...)" if path.is_dir() else "sample"
         raise FileError(f"{path} holds no {what}. Pass data like that which the model will see.")
     return samples
 
@@ -118,9 +110,8 @@ def _tensors(path: Path, count: int, model: nn.Module) -> Samples:
     content = tensors.read_tensors(path)
     if isinstance(content, list):
         return Samples(_shuffled(content)[:count], list)  # its items are batches already
-    if (
-        isinstance(content, Mapping)
-        and not content.keys() & inspect.signature(model.forward).parameters.keys()
+    if isinstance(content, Mapping) and content.keys().isdisjoint(
+        inspect.signature(model.forward).parameters
     ):
         inputs = [value for key, value in content.items() if key not in _LABELS]
         content = inputs[0] if len(inputs) == 1 else content

@@ -63,18 +63,15 @@ def named_callable(name: str) -> Callable[..., Any]:
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:
         raise ConfigError(f"{name!r} does not name a callable. Write package.module:name or file.py:name.")
-    if where.endswith(".py") and not Path(where).is_file():
+    file = Path(where) if where.endswith(".py") else None
+    if file and not file.is_file():
         raise ConfigError(f"There is no file {where}. Check the path.")
     # As for a script: its neighbours can be imported, and its classes are known by its name.
-    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
+    folder = file.parent if file else Path()
     if str(folder.resolve()) not in sys.path:
         sys.path.insert(0, str(folder.resolve()))
     try:
-        found: Any = (
-            _import_file(module, Path(where).resolve())
-            if where.endswith(".py")
-            else importlib.import_module(module)
-        )
+        found: Any = _import_file(file.stem, file.resolve()) if file else importlib.import_module(where)
     except ImportError as error:
         raise ConfigError(
             f"Cannot import {where}: {error}. Check the name, and run from its folder."

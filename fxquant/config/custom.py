@@ -89,9 +89,8 @@ class CustomConfig:
         else:
             kinds = {kind.name.lower(): kind for kind in QuantType}
             check_keys(value, kinds, repr(key))
-            setattr(
-                self, self.class_maps[key], {kinds[name]: dict(classes) for name, classes in value.items()}
-            )
+            by_kind = {kinds[name]: dict(classes) for name, classes in value.items()}
+            setattr(self, self.class_maps[key], by_kind)
 
     @classmethod
     def of(cls, value: Any) -> Self:

@@ -121,9 +121,8 @@ def read(text: str | bytes, kinds: RuleFields) -> dict[str, Any]:
     check_keys(document, ["version", "global", "", *kinds, "allow_unmatched"], "the config")
     if "" in document and "global" in document:
         raise ConfigError('The config has both "" and "global", which mean the same. Keep one.')
-    rules: dict[str, Any] = {
-        "allow_unmatched": _flag("allow_unmatched", document.get("allow_unmatched", False))
-    }
+    allows = _flag("allow_unmatched", document.get("allow_unmatched", False))
+    rules: dict[str, Any] = {"allow_unmatched": allows}
     with _at("global"):
         rules[""] = _decode_qconfig(document.get("global", document.get("", "auto")))
     for kind, fields in kinds.items():

@@ -97,9 +97,8 @@ def convert_options(prepared: nn.Module, convert_custom_config: Any, backend_con
     check_backend_config(backend_config)
     config = ConvertCustomConfig.of(convert_custom_config)
     preserved = _existing(prepared, config.preserved_attributes, " List it in the PrepareCustomConfig too.")
-    return ConvertOptions(
-        preserved, _class_map(config.observed_to_quantized_mapping.values(), "from_observed")
-    )
+    quantized = _class_map(config.observed_to_quantized_mapping.values(), "from_observed")
+    return ConvertOptions(preserved, quantized)
 
 
 def fuse_options(model: nn.Module, fuse_custom_config: Any, backend_config: Any) -> tuple[str, ...]:

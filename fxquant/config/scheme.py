@@ -46,9 +46,8 @@ def scheme_of(qconfig: QConfig | None) -> Scheme | None:
     if qconfig is None:
         return None
     activation, weight = _build(qconfig.activation, "activation"), _build(qconfig.weight, "weight")
-    if any(
-        is_a(each, "PlaceholderObserver") and each.dtype == torch.float16 for each in (activation, weight)
-    ):
+    placeholders = [each for each in (activation, weight) if is_a(each, "PlaceholderObserver")]
+    if any(each.dtype == torch.float16 for each in placeholders):
         warn(
             "A QConfig asks for float16, but fxquant has only integer kernels, so its layers stay in float32. "
             "For smaller weights with float activations, use get_default_qconfig(mode='weight_only')."
@@ -97,9 +96,8 @@ def _build(factory: Factory | None, role: str) -> Any:
         raise ConfigError(
             f"The QConfig's {role} observer cannot be built from {factory!r}: {error}"
         ) from error
-    if not isinstance(observer, nn.Identity) and not (
-        isinstance(observer, nn.Module) and hasattr(observer, "calculate_qparams")
-    ):
+    is_observer = isinstance(observer, nn.Module) and hasattr(observer, "calculate_qparams")
+    if not (is_observer or isinstance(observer, nn.Identity)):
         raise ConfigError(
             f"The QConfig's {role} factory made a {type(observer).__name__}, which is not an observer. "
             "Subclass ObserverBase, and give it forward and calculate_qparams."

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 import warnings
+from collections.abc import Sequence
 
 from fxquant.core.user_code import is_users
 
@@ -40,3 +41,8 @@ def warn(message: str) -> None:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     level = next((level for level, file in enumerate(files, 1) if is_users(file)), 2)
     warnings.warn(message, FxQuantWarning, stacklevel=level)
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first `most` names, and how many others there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -96,21 +96,17 @@ def compare_in_full(
     float_model: nn.Module, quantized: nn.Module, calls: Iterable[Arguments]
 ) -> tuple[Comparison, dict[str, list[Histogram]]]:
     """Also the histograms of each layer's rounded inputs."""
-    pairs = _pairs(checked_module(float_model, "compare"), quantized)
+    originals, graphs = _pairs(checked_module(float_model, "compare"), quantized)
     output, walks, index = Error(), dict[str, SideBySide](), None
     with evaluating(float_model), evaluating(quantized):
         for index, arguments in enumerate(calls):
-            expected, exact_calls = _run(
-                float_model, {p: pair[0] for p, pair in pairs.items()}, arguments, index
-            )
-            actual, actual_calls = _run(
-                quantized, {p: pair[1] for p, pair in pairs.items()}, arguments, index
-            )
+            expected, exact_calls = _run(float_model, originals, arguments, index)
+            actual, actual_calls = _run(quantized, graphs, arguments, index)
             _add_outputs(output, expected, actual)
-            for path, (original, converted) in pairs.items():
+            for path, converted in graphs.items():
                 for exact_call, actual_call in zip(exact_calls[path], actual_calls[path], strict=False):
                     if path not in walks:
-                        walks[path] = SideBySide(original, converted, exact_call)
+                        walks[path] = SideBySide(originals[path], converted, exact_call)
                     walks[path].run(exact_call, actual_call)
     if index is None:
         raise ConfigError("batches is empty. Pass at least one batch; a generator can be read only once.")
@@ -124,8 +120,8 @@ def compare_in_full(
     return Comparison(output.sqnr, tuple(rows)), histograms
 
 
-def _pairs(float_model: nn.Module, quantized: nn.Module) -> dict[str, tuple[nn.Module, Model]]:
-    """Each converted graph with the float module that it stands for."""
+def _pairs(float_model: nn.Module, quantized: nn.Module) -> tuple[dict[str, nn.Module], dict[str, Model]]:
+    """By path, the float modules that converted graphs stand for, and those graphs."""
     if any(graph.stage != "float" for graph in graphs_in(float_model).values()):
         raise ConfigError("compare takes the float model first and the quantized one second.")
     graphs = graphs_in(quantized)
@@ -137,7 +133,7 @@ def _pairs(float_model: nn.Module, quantized: nn.Module) -> dict[str, tuple[nn.M
     originals = dict(float_model.named_modules(remove_duplicate=False))
     if missing := [path for path in graphs if path not in originals]:
         raise ConfigError(f"The float model has no {missing[0]!r}. Pass the model that was quantized.")
-    return {path: (originals[path], graph) for path, graph in graphs.items()}
+    return {path: originals[path] for path in graphs}, graphs
 
 
 def _run(

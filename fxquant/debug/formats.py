@@ -16,13 +16,8 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1
 _TITLES = "name op inputs result scale zero mode kernel region fused settings notes"
-_FILLS = {
-    "observer": "#fdf0c8",
-    "rounding": "#fdf0c8",
-    "int8": "#d5ecdc",
-    "float": "#dde6f5",
-    "other": "#f1f1f1",
-}
+_FILLS = {"observer": "#fdf0c8", "rounding": "#fdf0c8", "int8": "#d5ecdc", "float": "#dde6f5"}
+_OTHER_FILL = "#f1f1f1"
 _LABEL_WIDTH = 70
 
 
@@ -100,19 +95,17 @@ def to_dot(entries: Sequence[Entry]) -> str:
         lines += cluster if region else nodes
     for entry in entries:
         for source in entry.inputs:
-            is_fused = entry.fused_into is not None and entry.fused_into in (
-                source,
-                entries[numbers[source]].fused_into,
-            )
+            hosts = source, entries[numbers[source]].fused_into
+            is_fused = entry.fused_into is not None and entry.fused_into in hosts
             lines.append(f"  n{numbers[source]} -> n{numbers[entry.id]}" + " [penwidth=3]" * is_fused)
     return "\n".join([*lines, "}", ""])
 
 
 def _label(entry: Entry) -> list[str]:
+    grid = "" if entry.scale is None else f"  scale {entry.scale:.4g}, zero {entry.zero_point}"
     details = [
         "  ".join(filter(None, (entry.op, entry.mode, entry.kernel))),
-        _result(entry)
-        + ("" if entry.scale is None else f"  scale {entry.scale:.4g}, zero {entry.zero_point}"),
+        _result(entry) + grid,
         f"+ {', '.join(entry.fused)}" if entry.fused else "",
         entry.settings,
     ]
@@ -125,7 +118,7 @@ def _label(entry: Entry) -> list[str]:
 def _fill(entry: Entry) -> str:
     if entry.kind == "op":
         return _FILLS["float" if entry.mode == "float" else "int8"]
-    return _FILLS.get(entry.kind, _FILLS["other"])
+    return _FILLS.get(entry.kind, _OTHER_FILL)
 
 
 def _quoted(lines: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """Runs a converted graph beside its float model, and adds up the error at each layer."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -79,14 +80,13 @@ def _float_graph(float_model: nn.Module, converted: Model, example: Arguments) -
     """The float model, captured and folded as it was on its way to `converted`."""
     frontend, calls = FRONTEND.get(converted) or "auto", converted.graph.find_nodes(op="call_module")
     whole = {name_of(node) for node in calls if facts(node).effect and frontend == "symbolic"}
+    attempt = functools.partial(capture, float_model, *example, is_opaque=lambda path, _: path in whole)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FxQuantWarning)  # the user has had them, from prepare_fx
         try:
-            captured = capture(
-                float_model, *example, frontend=frontend, is_opaque=lambda path, _: path in whole
-            )
+            captured = attempt(frontend=frontend)
         except CaptureError:  # a cache that calls have filled since then can change what the code does
-            captured = capture(float_model, *example, is_opaque=lambda path, _: path in whole)
+            captured = attempt()
     graph, _ = normalise(captured, None)
     fold_batch_norms(graph)
     return graph

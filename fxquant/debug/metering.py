@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from fxquant.debug.outline import op_name, picked_result
 from fxquant.debug.parts import graphs_in, inside
-from fxquant.graph.edits import module_of
+from fxquant.graph.edits import bypass, module_of
 from fxquant.graph.facts import name_of
 from fxquant.nn.region import Region
 
@@ -95,12 +95,9 @@ class Meter:
                 replica.graph.call_function(charge_to, (len(names) - 1,))
         for node in replica.graph.find_nodes(op="call_module"):
             if isinstance(region := module_of(node), Region):
+                run_region = self._region_call(inside(path, name_of(node)), region)
                 with replica.graph.inserting_before(node):
-                    call = replica.graph.call_function(
-                        self._region_call(inside(path, name_of(node)), region), node.args
-                    )
-                node.replace_all_uses_with(call)
-                replica.graph.erase_node(node)
+                    bypass(node, replica.graph.call_function(run_region, node.args))
         replica.recompile()
         return replica.forward
 

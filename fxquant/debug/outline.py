@@ -189,9 +189,8 @@ def _node_settings(node: Node) -> str:
     """A module's own description, or the arguments that are not just other nodes."""
     module = module_of(node)
     if module is not None:
-        is_torchs = isinstance(module, ReferenceLayer | TrainingLayer) or type(module).__module__.startswith(
-            "torch.nn."
-        )
+        is_layer = isinstance(module, ReferenceLayer | TrainingLayer)
+        is_torchs = is_layer or type(module).__module__.startswith("torch.nn.")
         return module.extra_repr() if is_torchs else ""  # another class's may differ from run to run
     args, kwargs = map_arg((node.args, node.kwargs), lambda source: _Bare(name_of(source)))
     written = [_literal(value) for value in args if not isinstance(value, _Bare)]
@@ -211,9 +210,7 @@ def _literal(value: Any) -> str:
         return ":".join("" if end is None else _literal(end) for end in (value.start, value.stop, value.step))
     if dataclasses.is_dataclass(value):
         return "?"  # a size that is computed in each call
-    is_stable = (
-        value is None or value is ... or isinstance(value, int | float | str | torch.dtype | torch.device)
-    )
+    is_stable = value is ... or isinstance(value, int | float | str | torch.dtype | torch.device | None)
     return repr(value) if is_stable else type(value).__name__
 
 

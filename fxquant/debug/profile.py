@@ -74,11 +74,8 @@ class Profile(Result):
         spent = self.ms_by_kind
         total = sum(spent.values())
         parts = ", ".join(f"{kind} {ms:.2f} ms ({ms / total:.0%})" for kind, ms in spent.items())
-        threads = threads_in_words(self)
-        return [
-            f"A call takes {self.wall_ms:.2f} ms on {threads}. Self times add up to {total:.2f} ms:",
-            parts,
-        ]
+        whole = f"A call takes {self.wall_ms:.2f} ms on {threads_in_words(self)}."
+        return [f"{whole} Self times add up to {total:.2f} ms:", parts]
 
 
 def threads_in_words(times: Profile) -> str:

@@ -74,9 +74,8 @@ def _measured_nodes(
     for node in nodes:
         if error := errors.pop(node["name"], None):
             node.update(own=error.own_sqnr, accumulated=error.accumulated_sqnr, clipped=error.clipped)
-            node.update(
-                histograms=histograms[error.name], fix=error.mode != "float" and config_line(error.name)
-            )
+            fix = error.mode != "float" and config_line(error.name)
+            node.update(histograms=histograms[error.name], fix=fix)
         if row := timed.pop(node["name"], None):
             rate = row.macs / row.self_ms / 1e6 if row.macs and row.self_ms else None
             node.update(ms=row.self_ms, macs=row.macs, rate=rate)

@@ -12,15 +12,12 @@ from torch.fx import Graph, Node
 from fxquant.capture.conditions import check_inputs, require
 from fxquant.core.torch_private.exporting import python_assert
 from fxquant.debug.parts import graphs_in, inside
+from fxquant.graph.edits import upstream
 from fxquant.graph.facts import name_of, tensor_of
 from fxquant.ops.builder import measures
 from fxquant.program.sizes import OPERATIONS, Term, describe, value_of
 
-_NAMES: dict[Any, str] = {function: name for name, function in OPERATIONS.items()} | {
-    operator.sub: "-",
-    max: "max",
-    min: "min",
-}
+_NAMES: dict[Any, str] = {function: name for name, function in OPERATIONS.items()} | {max: "max", min: "min"}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
 
@@ -58,14 +55,8 @@ def _conditions(graph: Graph) -> Iterator[tuple[Term, list[str], str]]:
 
 def _is_about_sizes(condition: Any) -> bool:
     """A check of tensors' values, dtypes or layouts measures nothing."""
-    pending, seen = [condition] if isinstance(condition, Node) else [], set()
-    for node in pending:
-        if tensor_of(node) is None and node not in seen:
-            if _measured(node) is not None:
-                return True
-            seen.add(node)
-            pending += node.all_input_nodes
-    return False
+    nodes = upstream([condition] if isinstance(condition, Node) else [], lambda node: tensor_of(node) is None)
+    return any(_measured(node) is not None for node in nodes)
 
 
 def _measured(node: Node) -> Node | None:

@@ -3,7 +3,7 @@
 import functools
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,7 @@ from torch.fx.node import map_arg
 from fxquant.graph.facts import facts
 
 _VARIES = "fxquant_varies"
-_RESERVED = (
-    frozenset(dir(GraphModule))
-    | frozenset(vars(nn.Module()))
-    | {"meta", "stage", "build", "derive", "compacted"}
-)
+_RESERVED = {*dir(GraphModule), *vars(nn.Module()), "meta", "stage", "build", "derive", "compacted"}
 
 
 def owner(node: Node) -> GraphModule:
@@ -145,20 +141,26 @@ def remove_dead_nodes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def is_constant(value: Any) -> bool:
-    """Whether an argument is the same in every call: it reads no input and no mutable state."""
-    pending: list[Node] = []
-    map_arg(value, pending.append)
+def upstream(nodes: Iterable[Node], is_followed: Callable[[Node], object] = bool) -> Iterator[Node]:
+    """`nodes` and all that they read, each once. A node that is not followed is left out, with its sources."""
+    pending = list(dict.fromkeys(nodes))
     seen = set(pending)
     while pending:
-        node = pending.pop()
+        if is_followed(node := pending.pop()):
+            yield node
+            pending += [source for source in node.all_input_nodes if source not in seen]
+            seen.update(node.all_input_nodes)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether an argument is the same in every call: it reads no input and no mutable state."""
+    nodes: list[Node] = []
+    map_arg(value, nodes.append)
+    for node in upstream(nodes):
         if node.op == "placeholder" or facts(node).effect or _VARIES in node.meta:
             if isinstance(value, Node):
                 value.meta[_VARIES] = True  # so that asking along a chain of n nodes takes n steps, not n * n
             return False
-        fresh = [source for source in node.all_input_nodes if source not in seen]
-        seen.update(fresh)
-        pending += fresh
     return True
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.core.errors import StateError, warn
+from fxquant.core.errors import StateError, listed, warn
 from fxquant.graph.sharing import ALIASES, ConstantPool, restore_repeats
 
 FIXED = "fixed_numbers"
@@ -101,9 +101,8 @@ def _own_state(model: nn.Module, prefix: str) -> tuple[list[str], dict[str, torc
     """The prefixes of the self-checking parts, and the tensors outside them."""
     parts, own = list(_parts(model, prefix)), model.state_dict(prefix=prefix)
     restore_repeats(own, prefix)
-    return parts, {
-        k: v for k, v in own.items() if isinstance(v, torch.Tensor) and not k.startswith(tuple(parts))
-    }
+    outside = {key: value for key, value in own.items() if not key.startswith(tuple(parts))}
+    return parts, {key: value for key, value in outside.items() if isinstance(value, torch.Tensor)}
 
 
 def _missing(parts: list[str], tensors: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
@@ -113,8 +112,7 @@ def _missing(parts: list[str], tensors: Mapping[str, Any], state: Mapping[str, A
 
 def _refuse(cause: str, keys: Iterable[Any]) -> None:
     if found := [str(key) for key in keys]:
-        more = f" and {len(found) - 10} more" if len(found) > 10 else ""
         raise StateError(
-            f"The state_dict cannot be loaded, as {cause} {', '.join(found[:10])}{more}. Nothing was changed. "
+            f"The state_dict cannot be loaded, as {cause} {listed(found, 10)}. Nothing was changed. "
             "Load the whole state_dict of the same model, converted with the same config."
         )

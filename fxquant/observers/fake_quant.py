@@ -221,9 +221,8 @@ class FakeQuantSite(ObserverSite):
         last = LastGrid(self.observer)
         scale, zero_point = last.calculate_qparams()
         shift = 128 if last.quant_min < 0 else 0
-        return ActivationQParams(
-            float(scale), *(int(n) + shift for n in (zero_point, last.quant_min, last.quant_max))
-        )
+        levels = (int(n) + shift for n in (zero_point, last.quant_min, last.quant_max))
+        return ActivationQParams(float(scale), *levels)
 
     @property
     def has_data(self) -> bool:
@@ -231,9 +230,8 @@ class FakeQuantSite(ObserverSite):
 
     @property
     def has_range(self) -> bool:
-        return self.has_data or is_a(
-            getattr(self.observer, "activation_post_process", None), "FixedQParamsObserver"
-        )
+        inner = getattr(self.observer, "activation_post_process", None)
+        return self.has_data or is_a(inner, "FixedQParamsObserver")
 
     @torch.inference_mode(False)
     def _note_grid(self) -> None:

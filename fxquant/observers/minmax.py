@@ -44,6 +44,10 @@ class UniformQuantizationObserverBase(ObserverBase):
         device = (factory_kwargs or {}).get("device")
         self.register_buffer("eps", torch.tensor([eps], dtype=torch.float32, device=device))
         self.register_load_state_dict_pre_hook(take_saved_shapes)
+        self._register_statistics()
+
+    def _register_statistics(self) -> None:
+        """Add the buffers in which a subclass keeps what it has seen."""
 
     def _calculate_qparams(
         self, min_val: torch.Tensor, max_val: torch.Tensor
@@ -75,8 +79,7 @@ class RangeObserver(UniformQuantizationObserverBase):
     min_val: torch.Tensor
     max_val: torch.Tensor
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _register_statistics(self) -> None:
         self.register_buffer("min_val", None)
         self.register_buffer("max_val", None)
         self._forget_range()
@@ -115,19 +118,6 @@ class MinMaxObserver(RangeObserver):
     """One range for the whole tensor, from the least value seen to the greatest."""
 
     qschemes = grids.PER_TENSOR
-
-    def __init__(
-        self,
-        dtype: torch.dtype = torch.quint8,
-        qscheme: torch.qscheme = torch.per_tensor_affine,
-        reduce_range: bool = False,
-        quant_min: int | None = None,
-        quant_max: int | None = None,
-        factory_kwargs: dict[str, Any] | None = None,
-        eps: float = EPS,
-        is_dynamic: bool = False,
-    ) -> None:
-        super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, factory_kwargs, eps, is_dynamic)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         values = finite_values(x)

@@ -182,10 +182,9 @@ class ChannelStatistics(Statistic):
         "total_square": torch.float64,
         "count": torch.int64,
     }
-    _JOINS: ClassVar[dict[str, np.ufunc]] = dict.fromkeys(dtypes, np.add) | {
-        "minimum": np.minimum,
-        "maximum": np.maximum,
-    }
+    _JOINS: ClassVar[dict[str, np.ufunc]] = dict(
+        dict.fromkeys(dtypes, np.add), minimum=np.minimum, maximum=np.maximum
+    )
 
     def __init__(self) -> None:
         super().__init__()

@@ -44,9 +44,8 @@ def qparams_from_dict(
     """Read the `weight_qparams` dict of torch.ao's reference modules, for a weight of the given shape."""
     if "scale" not in given:
         raise ConfigError("weight_qparams needs a 'scale'. Pass None to have one chosen from the weight.")
-    qmin, qmax = grids.integer_limits(
-        given.get("dtype", torch.qint8), given.get("quant_min"), given.get("quant_max")
-    )
+    dtype = given.get("dtype", torch.qint8)
+    qmin, qmax = grids.integer_limits(dtype, given.get("quant_min"), given.get("quant_max"))
     scale, zero_point = torch.as_tensor(given["scale"]), torch.as_tensor(given.get("zero_point", 0))
     output_axis = 0 if transposed_groups is None else 1
     outputs = shape[output_axis] * (transposed_groups or 1)

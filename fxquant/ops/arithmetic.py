@@ -138,6 +138,7 @@ def _follows_product(value: Node) -> bool:
 @register_op
 class AddProduct(KernelOp):
     name = "addcmul"
+    why_no_step = "it scales its product"
     spellings = (
         Spelling((torch.addcmul, "addcmul", aten.addcmul), ("input", "tensor1", "tensor2"), {"value": 1}),
     )
@@ -145,9 +146,6 @@ class AddProduct(KernelOp):
     def normalise(self, call: Call) -> None:
         if call["value"] == 1:
             rewrite(call.node, lambda a, b, c: b * c + a, call["input"], call["tensor1"], call["tensor2"])
-
-    def step(self, call: Call, build: StepBuilder) -> steps.Binary:
-        raise Unsupported("it scales its product")
 
     def samples(self) -> Iterator[Sample]:
         yield from each(self.spellings[0], torch.tanh, random_weight(4, 1, 1))
@@ -174,9 +172,8 @@ class Cat(KernelOp):
         if len(kept) == 1:
             respell(call.node, "call_function", torch.clone, kept[0])
         elif 0 < len(kept) < len(tensors):
-            respell(
-                call.node, "call_function", torch.cat, kept, call["dim" if "dim" in call.args else "axis"]
-            )
+            axis = call["dim" if "dim" in call.args else "axis"]
+            respell(call.node, "call_function", torch.cat, kept, axis)
 
     def step(self, call: Call, build: StepBuilder) -> steps.Cat:
         if isinstance(call["tensors"], Node):

@@ -15,7 +15,6 @@ from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import parameters_behind
 from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import Expand
-from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _OPERANDS = ("query", "key", "value")
@@ -42,10 +41,8 @@ class Softmax(KernelOp):
 @register_op
 class MaskedFill(KernelOp):
     name = "masked_fill"
+    why_no_step = "there is no kernel for it outside attention"
     spellings = (Spelling((torch.masked_fill, "masked_fill", aten.masked_fill), ("input", "mask", "value")),)
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("there is no kernel for it outside attention")
 
     def samples(self) -> Iterator[Sample]:
         yield from each(self.spellings[0], torch.eye(6, dtype=torch.bool), 0.5, in_float=True)
@@ -69,9 +66,8 @@ class Attention(KernelOp):
         if tensor_of(mask) and is_constant(mask) and not parameters_behind(mask):
             value = constant_value(mask)
             if value.all() if value.dtype == torch.bool else not value.any():
-                settings = {
-                    name: given for name, given in call.args.items() if name not in (*_OPERANDS, "attn_mask")
-                }
+                dropped = (*_OPERANDS, "attn_mask")
+                settings = {name: given for name, given in call.args.items() if name not in dropped}
                 call.node.args, call.node.kwargs = tuple(call[name] for name in _OPERANDS), settings
 
     def step(self, call: Call, build: StepBuilder) -> steps.Attention:
@@ -82,10 +78,8 @@ class Attention(KernelOp):
             raise Unsupported("its query heads share keys in groups")
         if call["attn_mask"] is not None:
             common["inputs"] += (build.value(call["attn_mask"], (torch.bool, torch.float32)),)
-        scale = setting(call, "scale")
-        return steps.Attention(
-            **common, scale=None if scale is None else float(scale), causal=bool(setting(call, "is_causal"))
-        )
+        scale, causal = setting(call, "scale"), bool(setting(call, "is_causal"))
+        return steps.Attention(**common, scale=None if scale is None else float(scale), causal=causal)
 
     def samples(self) -> Iterator[Sample]:
         operands, mask = (F.scaled_dot_product_attention, torch.tanh, torch.sigmoid), torch.ones(6, 6).tril()

@@ -37,12 +37,15 @@ class KernelOp(Op):
     weighs_operands = False
     """`error_gain` asks for the peaks of operands, so even those that are never rounded are observed."""
 
+    why_no_step: str | None = None
+    """For an op without a step of its own: why a call that no rewrite has replaced stays in float."""
+
     def normalise(self, call: Call) -> None:
         """Rewrite the call into the form that the other methods expect. The result must not change."""
 
     def step(self, call: Call, build: StepBuilder) -> Step:
         """The kernel step for this call. Raises `Unsupported` with the reason if there is none."""
-        raise NotImplementedError
+        raise NotImplementedError if self.why_no_step is None else Unsupported(self.why_no_step)
 
     def mixing(self, call: Call) -> Mixing | None:
         """That of the call's step, if it has one."""

@@ -23,9 +23,8 @@ def measures(node: Node) -> bool:
     """Whether `node` reads only its input's shape."""
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim")
-    return (
-        node.op == "call_method" and node.target in ("size", "dim")
-    ) or node.target is torch.ops.aten.sym_size.int
+    is_method = node.op == "call_method" and node.target in ("size", "dim")
+    return is_method or node.target is torch.ops.aten.sym_size.int
 
 
 class StepBuilder:
@@ -39,11 +38,8 @@ class StepBuilder:
 
     def common(self, *inputs: Any) -> dict[str, Any]:
         """The fields that every step has, for a step that reads the float32 tensors `inputs`."""
-        return {
-            "name": name_of(self.node),
-            "inputs": tuple(map(self.value, inputs)),
-            "output": self.node.name,
-        }
+        values = tuple(map(self.value, inputs))
+        return {"name": name_of(self.node), "inputs": values, "output": self.node.name}
 
     def value(self, argument: Any, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> str:
         info = tensor_of(argument)
@@ -97,11 +93,8 @@ class StepBuilder:
             return self.shape(shaped)
         if _is_sequence(argument):
             first, second = argument.args
-            return (
-                self.sizes(first)[second]
-                if isinstance(second, slice)
-                else self.sizes(first) + self.sizes(second)
-            )
+            head = self.sizes(first)
+            return head[second] if isinstance(second, slice) else head + self.sizes(second)
         return (self.size(argument),)
 
     def shape(self, tensor: Node) -> tuple[Size, ...]:
@@ -139,6 +132,5 @@ def _is_sequence(argument: Any) -> bool:
 
 
 def _holds_sizes(argument: Any) -> bool:
-    return (
-        isinstance(argument, tuple | list) or _whole_shape_of(argument) is not None or _is_sequence(argument)
-    )
+    is_literal = isinstance(argument, tuple | list)
+    return is_literal or _whole_shape_of(argument) is not None or _is_sequence(argument)

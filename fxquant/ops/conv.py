@@ -23,6 +23,7 @@ CONVS: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 SAME_CONVS = (SameConv1d, SameConv2d, SameConv3d)
 _REFERENCES = (reference.Conv1d, reference.Conv2d, reference.Conv3d)
 _TRANSPOSED: tuple[Any, ...] = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_TRANSPOSED_GEOMETRY = ("stride", "padding", "output_padding", "dilation")
 _TRANSPOSED_REFERENCES = (reference.ConvTranspose1d, reference.ConvTranspose2d, reference.ConvTranspose3d)
 
 
@@ -69,9 +70,8 @@ class Conv(_Convolution):
     def step(self, call: Call, build: StepBuilder) -> steps.Conv:
         fields, conv = self.layer_fields(call, build), cast(Any, call.module)
         padding = tuple((amount, amount) for amount in conv.padding)
-        return steps.Conv(
-            **fields, stride=conv.stride, dilation=conv.dilation, padding=padding, groups=conv.groups
-        )
+        geometry = {"stride": conv.stride, "dilation": conv.dilation, "groups": conv.groups}
+        return steps.Conv(**fields, **geometry, padding=padding)
 
     def samples(self) -> Iterator[Sample]:
         for rank, functions in enumerate(self.spellings[1:], start=1):
@@ -101,12 +101,10 @@ class ConvTranspose(_Convolution):
     def to_module(self, call: Call) -> tuple[nn.Module, Node]:
         weight, bias = constant_weights(call)
         rank, groups = weight.dim() - 2, setting(call, "groups")
-        names = ("stride", "padding", "output_padding", "dilation")
-        geometry: Any = {name: per_axis(call, name, rank) for name in names}
+        geometry: Any = {name: per_axis(call, name, rank) for name in _TRANSPOSED_GEOMETRY}
         channels = (weight.shape[0], weight.shape[1] * groups)
-        module = _TRANSPOSED[rank - 1](
-            *channels, tuple(weight.shape[2:]), groups=groups, device="meta", **geometry
-        )
+        kernel = tuple(weight.shape[2:])
+        module = _TRANSPOSED[rank - 1](*channels, kernel, groups=groups, device="meta", **geometry)
         return set_weights(module, weight, bias), call["input"]
 
     def reference_class(self, module: Any) -> Any:
@@ -118,15 +116,9 @@ class ConvTranspose(_Convolution):
     def step(self, call: Call, build: StepBuilder) -> steps.ConvTranspose:
         fields, conv = self.layer_fields(call, build), cast(Any, call.module)
         size = call["output_size"]
-        return steps.ConvTranspose(
-            **fields,
-            stride=conv.stride,
-            dilation=conv.dilation,
-            padding=conv.padding,
-            output_padding=conv.output_padding,
-            groups=conv.groups,
-            output_size=None if size is None else build.sizes(size)[-len(conv.stride) :],
-        )
+        geometry = {name: getattr(conv, name) for name in (*_TRANSPOSED_GEOMETRY, "groups")}
+        output_size = None if size is None else build.sizes(size)[-len(conv.stride) :]
+        return steps.ConvTranspose(**fields, **geometry, output_size=output_size)
 
     def samples(self) -> Iterator[Sample]:
         for rank, function in enumerate(self.spellings[1].targets[:3], start=1):

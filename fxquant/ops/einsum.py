@@ -13,11 +13,9 @@ from fxquant.core.einsum import labels_of
 from fxquant.graph.facts import is_float32, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp
-from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import is_weight_for
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, random_weight
-from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _NOT_LINEAR = "it is not the product of an input with one fixed matrix"
@@ -26,6 +24,7 @@ _NOT_LINEAR = "it is not the product of an input with one fixed matrix"
 @register_op
 class Einsum(KernelOp):
     name = "einsum"
+    why_no_step = _NOT_LINEAR
     spellings = (Spelling((torch.einsum, aten.einsum), ("equation", "*operands"), {"path": None}),)
 
     def normalise(self, call: Call) -> None:
@@ -33,9 +32,6 @@ class Einsum(KernelOp):
         if isinstance(equation, str) and isinstance(operands, tuple | list) and _are_pair(operands):
             (left, right), result = labels_of(equation, [len(shape_of(operand)) for operand in operands])
             _rewrite_as_linear(call.node, (operands[0], left), (operands[1], right), result)
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported(_NOT_LINEAR)
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x, w: torch.einsum("bchw,oc->bohw", x, w), random_weight(3, 4))
@@ -47,6 +43,7 @@ class Einsum(KernelOp):
 @register_op
 class TensorDot(KernelOp):
     name = "tensordot"
+    why_no_step = _NOT_LINEAR
     spellings = (
         Spelling((torch.tensordot,), ("a", "b"), {"dims": 2, "out": None}),
         Spelling((aten.tensordot,), ("a", "b", "axes_of_a", "axes_of_b")),
@@ -64,9 +61,6 @@ class TensorDot(KernelOp):
         result = [label for label in left + right if (label in left) != (label in right)]
         _rewrite_as_linear(call.node, (first, left), (second, right), result)
 
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported(_NOT_LINEAR)
-
     def samples(self) -> Iterator[Sample]:
         yield Sample(torch.tensordot, random_weight(6, 6, 3))
         yield Sample(torch.tensordot, random_weight(3, 4), dims=([1], [-1]))
@@ -81,9 +75,8 @@ Labelled = tuple[Node, list[str]]
 
 
 def _rewrite_as_linear(node: Node, first: Labelled, second: Labelled, result: list[str]) -> None:
-    (x, of_x), (weight, of_weight) = (
-        (first, second) if is_weight_for(first[0], second[0]) else (second, first)
-    )
+    is_in_order = is_weight_for(first[0], second[0])
+    (x, of_x), (weight, of_weight) = (first, second) if is_in_order else (second, first)
     sizes = dict(zip(of_weight, shape_of(weight), strict=True))
     summed = [label for label in of_x if label in sizes]
     kept = [label for label in of_x if label not in sizes]
@@ -95,9 +88,8 @@ def _rewrite_as_linear(node: Node, first: Labelled, second: Labelled, result: li
         return
 
     def linear(x: Any, weight: Any) -> Any:
-        rows = _arranged(weight, of_weight, made + summed).reshape(
-            math.prod(map(sizes.__getitem__, made)), -1
-        )
+        outputs = math.prod(sizes[label] for label in made)
+        rows = _arranged(weight, of_weight, made + summed).reshape(outputs, -1)
         x = _arranged(x, of_x, kept + summed)
         y = F.linear(x.flatten(-len(summed)) if len(summed) > 1 else x, rows)
         y = y.unflatten(-1, tuple(sizes[label] for label in made)) if len(made) > 1 else y

@@ -55,19 +55,14 @@ class Embedding(KernelOp):
         """Each lookup in a learned table gets a module of its own, which conversion can replace."""
         node, model = call.node, owner(call.node)
         if call.module is not None:
-            if any(
-                other.target == node.target and other < node for other in model.graph.find_nodes(op=node.op)
-            ):
+            calls = model.graph.find_nodes(op=node.op)
+            if any(other.target == node.target and other < node for other in calls):
                 node.target = PathChooser.around(node.graph).choose(str(node.target))
                 set_attribute(model, node.target, shallow_module_copy(call.module))
             return
         weight = call["weight"]
-        if (
-            is_float32(weight)
-            and is_constant(weight)
-            and parameters_behind(weight)
-            and call["max_norm"] is None
-        ):
+        is_learned = is_float32(weight) and is_constant(weight) and parameters_behind(weight)
+        if is_learned and call["max_norm"] is None:
             padding = None if call["padding_idx"] == -1 else call["padding_idx"]
             rows, width = shape_of(weight)
             table = nn.Embedding(rows, width, padding_idx=padding, device="meta")

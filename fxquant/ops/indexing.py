@@ -16,7 +16,6 @@ from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import View
-from fxquant.program.program import Step
 from fxquant.program.sizes import Arithmetic, Size
 
 aten = torch.ops.aten
@@ -70,9 +69,8 @@ class Select(View):
     def step(self, call: Call, build: StepBuilder) -> steps.Select:
         if not shape_of(call.node):
             raise Unsupported("its result has no dimensions")
-        return steps.Select(
-            **build.common(call["input"]), axis=setting(call, "dim"), index=setting(call, "index")
-        )
+        common = build.common(call["input"])
+        return steps.Select(**common, axis=setting(call, "dim"), index=setting(call, "index"))
 
     def samples(self) -> Iterator[Sample]:
         yield from each(self.spellings[0], 2, -1)
@@ -81,15 +79,13 @@ class Select(View):
 @register_op
 class Index(KernelOp):
     name = "index"
+    why_no_step = "there is no kernel for this kind of indexing"
     spellings = (Spelling((operator.getitem,), ("input", "index")),)
 
     def normalise(self, call: Call) -> None:
         index = call["index"] if isinstance(call["index"], tuple) else (call["index"],)
         if tensor_of(call["input"]) is not None and all(map(_is_basic, index)):
             rewrite(call.node, _axis_by_axis, call["input"], index)
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("there is no kernel for this kind of indexing")
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(operator.getitem, (..., None, 1, slice(1, -1)))
@@ -121,6 +117,7 @@ def _axis_by_axis(x: Any, index: tuple[Any, ...]) -> Any:
 @register_op
 class Split(KernelOp):
     name = "split"
+    why_no_step = "its pieces are not picked by number"
     spellings = (
         Spelling((torch.chunk, "chunk", aten.chunk), ("input", "chunks"), {"dim": 0}),
         Spelling((torch.split, "split", aten.split, aten.split_with_sizes), ("input", "sizes"), {"dim": 0}),
@@ -137,9 +134,6 @@ class Split(KernelOp):
                 rewrite(piece, _piece, call["input"], piece.args[1], {**call.args, "input": None})
             if not pieces:
                 remove_if_unused(call.node)
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("its pieces are not picked by number")
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: torch.chunk(x, 3, 2)[1] + x.chunk(3, dim=2)[2])

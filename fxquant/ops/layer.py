@@ -7,7 +7,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
-from fxquant.graph.edits import is_constant, target_of
+from fxquant.graph.edits import is_constant, target_of, upstream
 from fxquant.graph.registry import Call, call_of
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
@@ -74,9 +74,8 @@ class LayerOp(KernelOp):
     def _weight(self, module: Any, build: StepBuilder) -> Weight:
         if not hasattr(module, "weight_qparams"):
             return Weight(build.constant("weight", module.weight), None, tuple(module.weight.shape))
-        return quantized_weight(
-            module.int_weight(), module.weight_qparams, build, self.transposed_groups(module)
-        )
+        groups = self.transposed_groups(module)
+        return quantized_weight(module.int_weight(), module.weight_qparams, build, groups)
 
 
 LayerCall = Call[LayerOp, LayerModule]
@@ -94,15 +93,13 @@ def quantized_weight(
 ) -> Weight:
     """The constants for int8 `values` on a `WeightQParams` grid. Grouped grids of 4 bits are packed."""
     is_packed = grid.group_size is not None and grid.qmin >= -8 and grid.qmax <= 7
+    stored = pack_int4(to_rows(values, transposed_groups)) if is_packed else values
+    zero_point = grid.zero_point if grid.zero_point.any() else None
     return Weight(
-        values=build.constant(
-            "weight", pack_int4(to_rows(values, transposed_groups)) if is_packed else values
-        ),
+        values=build.constant("weight", stored),
         scale=build.constant("weight_scale", grid.scale),
         shape=tuple(values.shape),
-        zero_point=build.optional_constant(
-            "weight_zero_point", grid.zero_point if grid.zero_point.any() else None
-        ),
+        zero_point=build.optional_constant("weight_zero_point", zero_point),
         bits=4 if is_packed else 8,
         group_size=grid.group_size,
     )
@@ -137,14 +134,13 @@ def is_weight_for(x: Node, other: Node) -> bool:
 
 def parameters_behind(constant: Node, detached: bool = True) -> list[nn.Parameter]:
     """Without `detached`, only those that a gradient would reach."""
-    found, pending, seen = [], [constant], {constant}
-    while pending:
-        node = pending.pop()
-        if not detached and (node.target in _DETACH or (node.target is getattr and node.args[1] == "data")):
-            continue
+
+    def is_followed(node: Node) -> bool:
+        return detached or not (node.target in _DETACH or (node.target is getattr and node.args[1] == "data"))
+
+    found: list[Any] = []
+    for node in upstream([constant], is_followed):
         if node.op in ("get_attr", "call_module"):
             value = target_of(node)
-            found += list(value.parameters()) if isinstance(value, nn.Module) else [value]
-        pending += [source for source in node.all_input_nodes if source not in seen]
-        seen.update(pending)
+            found += value.parameters() if isinstance(value, nn.Module) else [value]
     return [value for value in found if isinstance(value, nn.Parameter)]

@@ -42,9 +42,8 @@ class Linear(LayerOp):
         weight, bias = constant_weights(call)
         if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             raise Unsupported("its weight is not a matrix, or its bias not one number per output")
-        return set_weights(nn.Linear(weight.shape[1], weight.shape[0], device="meta"), weight, bias), call[
-            "input"
-        ]
+        module = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+        return set_weights(module, weight, bias), call["input"]
 
     def update_settings(self, module: Any) -> None:
         module.out_features, module.in_features = module.weight.shape

@@ -48,11 +48,11 @@ class BatchNorm(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> steps.Affine:
         scale, shift = self.scale_and_shift(call)
-        return steps.Affine(
-            **build.common(call["input"]),
-            scale=build.constant("scale", scale.float()),
-            shift=build.constant("shift", shift.float()),
+        scale_name, shift_name = (
+            build.constant("scale", scale.float()),
+            build.constant("shift", shift.float()),
         )
+        return steps.Affine(**build.common(call["input"]), scale=scale_name, shift=shift_name)
 
     def samples(self) -> Iterator[Sample]:
         for rank, kind in enumerate((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), start=1):
@@ -88,13 +88,9 @@ class LayerNorm(KernelOp):
         if len(shape) != 1:
             raise Unsupported("it normalises over several axes")
         eps = setting(call, "eps")
-        return steps.LayerNorm(
-            **build.common(call["input"]),
-            width=shape[0],
-            eps=torch.finfo(torch.float32).eps if eps is None else float(eps),
-            centred=call["centred"],
-            **_affine(call, build),
-        )
+        eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
+        fields = build.common(call["input"]) | _affine(call, build)
+        return steps.LayerNorm(**fields, width=shape[0], eps=eps, centred=call["centred"])
 
     def samples(self) -> Iterator[Sample]:
         for spelling in self.spellings:
@@ -123,13 +119,8 @@ class GroupNorm(KernelOp):
         if "rank" in call.args and (call["track_running_stats"] or len(shape) != call["rank"]):
             raise Unsupported("it keeps running statistics, or its input has no batch axis")
         groups = setting(call, "num_groups") if "num_groups" in call.args else shape[1]
-        return steps.GroupNorm(
-            **common,
-            channels=shape[1],
-            groups=groups,
-            eps=float(setting(call, "eps")),
-            **_affine(call, build),
-        )
+        eps = float(setting(call, "eps"))
+        return steps.GroupNorm(**common, channels=shape[1], groups=groups, eps=eps, **_affine(call, build))
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(nn.GroupNorm, 2, 4)

@@ -14,15 +14,10 @@ from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, spatial
 
 aten = torch.ops.aten
+_ZERO_PADS = (nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
+_CONSTANT_PADS = (nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d)
 _MODULES = {
-    "constant": (
-        nn.ZeroPad1d,
-        nn.ZeroPad2d,
-        nn.ZeroPad3d,
-        nn.ConstantPad1d,
-        nn.ConstantPad2d,
-        nn.ConstantPad3d,
-    ),
+    "constant": _ZERO_PADS + _CONSTANT_PADS,
     "reflect": (nn.ReflectionPad1d, nn.ReflectionPad2d, nn.ReflectionPad3d),
     "replicate": (nn.ReplicationPad1d, nn.ReplicationPad2d, nn.ReplicationPad3d),
     "circular": (nn.CircularPad1d, nn.CircularPad2d, nn.CircularPad3d),
@@ -52,9 +47,8 @@ class Pad(KernelOp):
         if not math.isfinite(value):
             raise Unsupported("its fill value is not finite")
         amounts = build.sizes(call["pad" if call.module is None else "padding"])
-        return steps.Pad(
-            **build.common(call["input"]), amounts=amounts, mode=setting(call, "mode"), value=value
-        )
+        common = build.common(call["input"])
+        return steps.Pad(**common, amounts=amounts, mode=setting(call, "mode"), value=value)
 
     def keeps_range(self, call: Call) -> bool:
         return not setting(call, "value")

@@ -28,16 +28,13 @@ _MAX_SETTINGS = _WINDOW | {"dilation": 1, "ceil_mode": False, "return_indices": 
 def _for_each_rank(
     targets: Callable[[int], tuple[Any, ...]], size: str, optional: dict[str, Any], **implied: Any
 ) -> Iterator[Spelling]:
-    return (
-        Spelling(targets(rank), ("input", size), optional, {"rank": rank, **implied}) for rank in (1, 2, 3)
-    )
+    for rank in (1, 2, 3):
+        yield Spelling(targets(rank), ("input", size), optional, {"rank": rank, **implied})
 
 
 def _named(module: str, function: str) -> Callable[[int], tuple[Any, ...]]:
-    return lambda rank: (
-        getattr(nn, f"{module}{rank}d"),
-        *(getattr(ns, f"{function}{rank}d") for ns in (F, aten)),
-    )
+    places = ((nn, module), (F, function), (aten, function))
+    return lambda rank: tuple(getattr(namespace, f"{name}{rank}d") for namespace, name in places)
 
 
 def _window(call: Call) -> dict[str, Any]:
@@ -92,10 +89,9 @@ class MaxPool(KernelOp):
         if not users or not values_only:
             return
         settings = {name: call[name] for name in ("kernel_size", *_MAX_SETTINGS) if name != "return_indices"}
+        function = getattr(F, f"max_pool{call['rank']}d")
         with node.graph.inserting_before(node):
-            pool = node.graph.call_function(
-                getattr(F, f"max_pool{call['rank']}d"), (call["input"],), settings
-            )
+            pool = node.graph.call_function(function, (call["input"],), settings)
         record(pool, name=facts(node).name, origin=facts(node).origin, tensor=tensor_of(users[0]))
         for user in users:
             bypass(user, pool)

@@ -12,32 +12,21 @@ from fxquant.graph.edits import is_constant
 from fxquant.graph.facts import is_float32, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp
-from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import is_weight_for
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each, random_weight
-from fxquant.program.program import Step
 
 aten = torch.ops.aten
+_FUNCTIONS = (operator.matmul, torch.matmul, torch.mm, torch.bmm)
 
 
 @register_op
 class Product(KernelOp):
     name = "matmul"
+    why_no_step = "it is neither a linear with fixed weights nor part of plain attention"
     spellings = (
         Spelling(
-            (
-                operator.matmul,
-                torch.matmul,
-                torch.mm,
-                torch.bmm,
-                "matmul",
-                "mm",
-                "bmm",
-                aten.matmul,
-                aten.mm,
-                aten.bmm,
-            ),
+            (*_FUNCTIONS, "matmul", "mm", "bmm", aten.matmul, aten.mm, aten.bmm),
             ("input", "other"),
             implied={"added": None, "beta": 1, "alpha": 1},
         ),
@@ -56,9 +45,6 @@ class Product(KernelOp):
             rewrite(call.node, _linear, x, other, added, _is_bias(added, other))
         elif added is None and len(shape_of(x)) == 2 <= len(shape_of(other)) and is_weight_for(other, x):
             rewrite(call.node, _linear_on_columns, other, x)
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("it is neither a linear with fixed weights nor part of plain attention")
 
     def samples(self) -> Iterator[Sample]:
         yield from each(

@@ -16,7 +16,6 @@ from fxquant.ops.base import KernelOp, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, each, spatial
-from fxquant.program.program import Step
 
 aten = torch.ops.aten
 _ALONG = {"dim": None, "keepdim": False}
@@ -70,19 +69,14 @@ class Largest(_Reduction):
 @register_op
 class MaxWithIndices(KernelOp):
     name = "max"
+    why_no_step = "its indices are used, or it compares two tensors"
     spellings = (Spelling((torch.max, "max", aten.max), ("input", "dim"), {"keepdim": False}),)
 
     def normalise(self, call: Call) -> None:
-        if (
-            type(call["dim"]) is int
-            and is_float32(call["input"])
-            and all(map(_takes_values, call.node.users))
-        ):
+        is_along_axis = type(call["dim"]) is int and is_float32(call["input"])
+        if is_along_axis and all(map(_takes_values, call.node.users)):
             for user in list(call.node.users):
                 rewrite(user, torch.amax, call["input"], call["dim"], call["keepdim"])
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("its indices are used, or it compares two tensors")
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: torch.max(x, 1, keepdim=True)[0])
@@ -90,15 +84,14 @@ class MaxWithIndices(KernelOp):
 
 
 def _takes_values(user: Node) -> bool:
-    return not facts(user).effect and (user.target, user.args[1:]) in (
-        (operator.getitem, (0,)),
-        (getattr, ("values",)),
-    )
+    ways = ((operator.getitem, (0,)), (getattr, ("values",)))
+    return not facts(user).effect and (user.target, user.args[1:]) in ways
 
 
 @register_op
 class AdaptiveMaxPool(KernelOp):
     name = "adaptive_max_pool"
+    why_no_step = "it has several windows, or its indices are used"
     spellings = tuple(
         Spelling(targets, ("input", "output_size"), {"return_indices": False}, {"rank": rank})
         for rank, targets in (
@@ -117,9 +110,6 @@ class AdaptiveMaxPool(KernelOp):
                 for result in results:
                     rewrite(result, torch.amax, call["input"], tuple(range(-rank, 0)), True)
 
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("it has several windows, or its indices are used")
-
     def samples(self) -> Iterator[Sample]:
         for rank, spelling in enumerate(self.spellings, 1):
             yield from each(spelling, 1, shape=spatial(rank))
@@ -128,17 +118,13 @@ class AdaptiveMaxPool(KernelOp):
 @register_op
 class Stack(KernelOp):
     name = "stack"
+    why_no_step = "its list of tensors or its axis is made at run time"
     spellings = (Spelling((torch.stack, aten.stack), ("tensors",), {"dim": 0}),)
 
     def normalise(self, call: Call) -> None:
         tensors, axis = call["tensors"], call["dim"]
         if not isinstance(tensors, Node) and all(map(is_float32, tensors)) and type(axis) is int:
-            rewrite(
-                call.node, lambda *parts: torch.cat([part.unsqueeze(axis) for part in parts], axis), *tensors
-            )
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("its list of tensors or its axis is made at run time")
+            rewrite(call.node, lambda parts: torch.cat([x.unsqueeze(axis) for x in parts], axis), tensors)
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: torch.stack([x, x.relu()], 1).sum(1))

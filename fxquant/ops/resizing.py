@@ -49,9 +49,8 @@ class Upsample(KernelOp):
         mode = setting(call, "mode")
         if mode not in ("nearest", "nearest-exact"):
             raise Unsupported(f"there is no kernel for mode {mode!r}")
-        return steps.Upsample(
-            **build.common(call["input"]), **_target(call, build), exact=mode == "nearest-exact"
-        )
+        common = build.common(call["input"])
+        return steps.Upsample(**common, **_target(call, build), exact=mode == "nearest-exact")
 
     def samples(self) -> Iterator[Sample]:
         yield from each((nn.Upsample, nn.UpsamplingNearest2d, F.interpolate), scale_factor=2)
@@ -63,11 +62,8 @@ class Upsample(KernelOp):
 class _IfLinear(Spelling):
     def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
         args = super().bind(node, module)
-        return (
-            args
-            if args and args["mode"] in ("linear", "bilinear", "trilinear") and not args["antialias"]
-            else None
-        )
+        is_linear = args and args["mode"] in ("linear", "bilinear", "trilinear") and not args["antialias"]
+        return args if is_linear else None
 
 
 @register_op

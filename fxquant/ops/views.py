@@ -15,7 +15,6 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, spatial
-from fxquant.program.program import Step
 
 aten = torch.ops.aten
 
@@ -28,6 +27,7 @@ class View(KernelOp):
 @register_op
 class Identity(View):
     name = "identity"
+    why_no_step = "it drops values at random"
     spellings = (
         Spelling((nn.Identity, aten.alias), implied={"training": False}),
         Spelling(
@@ -43,9 +43,6 @@ class Identity(View):
     def normalise(self, call: Call) -> None:
         if call["training"] is False and isinstance(call["input"], Node):
             bypass(call.node, call["input"])
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("it drops values at random")
 
     def samples(self) -> Iterator[Sample]:
         yield from each((nn.Identity, nn.Dropout))
@@ -206,13 +203,11 @@ class ReshapeAs(View):
 @register_op
 class Expand(KernelOp):
     name = "expand"
+    why_no_step = "torch repeats values without copying them"
     spellings = (
         Spelling(("expand_as", aten.expand_as), ("input", "other")),
         Spelling(("expand", aten.expand), ("input", "*sizes"), implied={"other": None}),
     )
-
-    def step(self, call: Call, build: StepBuilder) -> Step:
-        raise Unsupported("torch repeats values without copying them")
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: x * x.mean(1, True).expand_as(x))

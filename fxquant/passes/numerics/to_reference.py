@@ -1,12 +1,11 @@
 """From a calibrated graph to the reference graph, which defines the numerics in float ops."""
 
 import copy
-from collections.abc import Sequence
 
 from torch import nn
 from torch.fx import Node
 
-from fxquant.core.errors import warn
+from fxquant.core.errors import listed, warn
 from fxquant.graph.edits import PathChooser, bypass, module_of, safe_name
 from fxquant.graph.facts import add_notes, name_of, record
 from fxquant.graph.model import Model
@@ -58,12 +57,8 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
         modules[path] = module
         interpose(model.graph, path, name, value, readers)
 
-    scales = {
-        reader: rounding.qparams.scale
-        for rounding in decisions.roundings.values()
-        if rounding.qparams is not None
-        for reader in rounding.readers
-    }
+    roundings = decisions.roundings.values()
+    scales = {reader: each.qparams.scale for each in roundings if each.qparams for reader in each.readers}
     for name, choice in decisions.layers.items():
         call, scheme = layer_call(nodes[name]), plan.groups[name].scheme
         refined = choice.refined_by and f"refined by {', '.join(choice.refined_by)}"
@@ -97,15 +92,11 @@ def warn_of_gaps(decisions: Decisions) -> None:
         )
     elif decisions.unreached_dynamic:
         warn(
-            f"Calibration never reached {_listed(decisions.unreached_dynamic)}, so no static range is known "
+            f"Calibration never reached {listed(decisions.unreached_dynamic, 20)}, so no static range is known "
             'and each is dynamic. Calibrate with data that reaches them, or ask for mode="dynamic".'
         )
     if decisions.unreached:
         warn(
-            f"Calibration never reached {_listed(decisions.unreached)}, so no static range is known and each "
+            f"Calibration never reached {listed(decisions.unreached, 20)}, so no static range is known and each "
             "stays in float. Calibrate with data that reaches them."
         )
-
-
-def _listed(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.config.scheme import Scheme
-from fxquant.core.errors import warn
+from fxquant.core.errors import listed, warn
 from fxquant.graph.edits import is_constant, module_of
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
@@ -72,13 +72,9 @@ def _is_layer(node: Node) -> bool:
 def _message(nodes: list[Node], plan: Plan, total: int) -> str:
     by_reason = defaultdict(list)
     for node in sorted(nodes, key=_work, reverse=True):
-        by_reason[next(iter(plan.notes.get(node.name, ())), "there is no kernel for it")].append(
-            name_of(node)
-        )
-    parts = [
-        f"{', '.join(names[:_NAMED])}{f' and {len(names) - _NAMED} more' if names[_NAMED:] else ''} ({reason})"
-        for reason, names in by_reason.items()
-    ]
+        reason = next(iter(plan.notes.get(node.name, ())), "there is no kernel for it")
+        by_reason[reason].append(name_of(node))
+    parts = [f"{listed(names, _NAMED)} ({reason})" for reason, names in by_reason.items()]
     work = sum(map(_work, nodes))
     share = f" That is {work / total:.1%} of the multiply-adds with weights." if work else ""
     return (
