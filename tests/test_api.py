@@ -190,3 +190,9 @@ def test_awkward_layer_names_stay_text():
 def test_misuse_is_refused_with_the_remedy(call, message):
     with pytest.raises(FxQuantError, match=message):
         call()
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(fxquant.FxQuantWarning, match="train mode") as caught:
+        fxquant.fuse_fx(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).train())
+    assert {warning.filename for warning in caught} == {__file__}
