@@ -52,11 +52,8 @@ def boxed(k: Builder) -> None:
     """A task is one group for a rectangle of windows."""
     box, places, sums = scratch_parts(k, "box places sums")
     outputs, dwords, per_line, line_stride = k.integers("outputs dwords per_line line_stride")
-    panel_channels, block, extents = (
-        len(k.target.tile_rows) * k.lanes,
-        BLOCK * k.lanes,
-        k.integers("rows columns"),
-    )
+    panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
+    extents = k.integers("rows columns")
     kinds = "input", "windows", "output", "stride", "start", "first", "step"
     size, windows, output, stride, start, first, step = (per_axis(k, kind)[1:] for kind in kinds)
     listed = scratch_tag(k)
@@ -88,13 +85,11 @@ def boxed(k: Builder) -> None:
         with k.loop(0, rows, _ROWS_AT_ONCE) as row, k.loop(0, outputs, block) as block_start:
             count, block_end = k.minimum(rows - row, _ROWS_AT_ONCE), k.minimum(block_start + block, outputs)
             with k.loop(block_start, block_end, panel_channels) as channel:
-                k.routine_if(channel + panel_channels >= outputs, "multiply")(
-                    box + row * k.integer("pitch"),
-                    count,
-                    k.pointer("weights") + group * k.integer("group_bytes") + channel * dwords * 4,
-                    k.pointer("initial") + (group * outputs + channel) * 4,
-                    sums + (channel - block_start) * 4,
-                )
+                multiply = k.routine_if(channel + panel_channels >= outputs, "multiply")
+                source = box + row * k.integer("pitch")
+                panel = k.pointer("weights") + group * k.integer("group_bytes") + channel * dwords * 4
+                initial = k.pointer("initial") + (group * outputs + channel) * 4
+                multiply(source, count, panel, initial, sums + (channel - block_start) * 4)
             epilogue = k.routine_if(block_end.equals(outputs), "epilogue")
             epilogue(sums, count, places + row * PLACE, group * outputs + block_start)
 
@@ -138,13 +133,9 @@ class Boxed(Algorithm):
         ]
         packed = pack_panels(runs.reshape(self.groups, self.group_channels, 1, -1), resources, depth)
         self.pitch = self.stride[1] * self.channels * self.itemsize
-        self.arguments |= {
-            **self.panel_arguments(packed, self.groups, zero_point, self.itemsize),
-            "channels": self.channels,
-            "dwords": len(self.pieces) * self.unrolled,
-            "pitch": self.pitch,
-            "reach": self.reach[0],
-        }
+        self.arguments |= self.panel_arguments(packed, self.groups, zero_point, self.itemsize)
+        dwords = len(self.pieces) * self.unrolled
+        self.arguments.update(channels=self.channels, dwords=dwords, pitch=self.pitch, reach=self.reach[0])
         self._routine = resources.routine(boxed).partial(self.arguments)
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
@@ -171,8 +162,6 @@ class Boxed(Algorithm):
         stage = self.resources.routine(stage_line, self.itemsize, at_once, adjacent)
         row_bands = ceil_div(height, rows)
         arguments.update(layout, rows=rows, columns=columns, row_bands=row_bands, column_bands=column_bands)
-        arguments.update(
-            per_line=per_line, line_stride=line_stride, plane_stride=plane_stride, channels=self.channels
-        )
-        arguments["stage_line"] = stage.bind(arguments)
+        arguments.update(per_line=per_line, line_stride=line_stride, plane_stride=plane_stride)
+        arguments["stage_line"] = stage.bind(arguments | {"channels": self.channels})
         plan.add(self._routine.bind(arguments), others * row_bands, layout["scratch"])

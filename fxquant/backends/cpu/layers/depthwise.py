@@ -86,10 +86,8 @@ def depthwise(k: Builder) -> None:
     """A task is one block of channels for a rectangle of windows."""
     box, places, sums = scratch_parts(k, "box places sums")
     channels, block, extents = k.integer("channels"), BLOCK * k.lanes, k.integers("rows columns")
-    windows, output, stride, start, first, step, kernel, gap = (
-        per_axis(k, kind)[1:]
-        for kind in ("windows", "output", "stride", "start", "first", "step", "kernel", "dilation")
-    )
+    kinds = "windows", "output", "stride", "start", "first", "step", "kernel", "dilation"
+    windows, output, stride, start, first, step, kernel, gap = (per_axis(k, kind)[1:] for kind in kinds)
     with k.tasks() as task:
         sample, *indices, index = k.unravel(task, *k.integers("row_bands column_bands blocks"))
         channel, origin = index * block, [indices[axis] * extents[axis] for axis in (0, 1)]
@@ -99,17 +97,14 @@ def depthwise(k: Builder) -> None:
         _stage_box(k, sample, channel, corner, extent, box)
 
         vectors = k.minimum((channels - channel + k.lanes - 1) // k.lanes, BLOCK)
-        weights, initial = (
-            k.pointer("weights") + channel * k.integer("channel_bytes"),
-            k.pointer("initial") + channel * 4,
-        )
+        weights = k.pointer("weights") + channel * k.integer("channel_bytes")
+        initial = k.pointer("initial") + channel * 4
         grid = grid_of(k, sample)
         epilogue, pending = k.routine_if(channel + block >= channels, "epilogue"), k.variable(0)
         with k.loop(0, counts[0]) as row:
             line = box + row * stride[0] * k.integer("line_stride")
-            k.routine("sum_line")(
-                line, counts[1], vectors, weights, initial, sums + pending.value * (4 * block)
-            )
+            target = sums + pending.value * (4 * block)
+            k.routine("sum_line")(line, counts[1], vectors, weights, initial, target)
             pixel = (sample * output[0] + first[0] + (origin[0] + row) * step[0]) * output[1] + first[1]
             with k.loop(0, counts[1]) as column:
                 set_place(k, places, pending.value + column, pixel + (origin[1] + column) * step[1], grid)
@@ -138,11 +133,10 @@ class Depthwise(Algorithm):
         self.blocks = ceil_div(self.group_channels, block_channels(self.target))
         taps = F.pad(filter.weights[:, 0, 0], (0, 0, 0, -height % depth, 0, -self.group_channels % lanes))
         packed = taps.reshape(len(taps) // lanes, lanes, -1, depth, width).permute(0, 2, 4, 1, 3)
+        initial = self.initial_sums(zero_point, operand_shift(self.target, itemsize))
         self.arguments |= {
             "weights": resources.constant(packed.to(torch.int8 if itemsize == 1 else torch.int16)),
-            "initial": resources.constant(
-                self.initial_sums(zero_point, operand_shift(self.target, itemsize))
-            ),
+            "initial": resources.constant(initial),
             "channel_bytes": 4 * ceil_div(height, depth) * width,
             "channels": self.group_channels,
             "blocks": self.blocks,
@@ -168,7 +162,6 @@ class Depthwise(Algorithm):
             box=(rows * self.stride + halo) * line_stride,
         )
         arguments.update(layout, rows=rows, columns=columns, row_bands=row_bands, column_bands=column_bands)
-        arguments.update(
-            line_stride=line_stride, sum_line=self._sum_line.bind({"tap_stride": self.gap * line_stride})
-        )
+        arguments["sum_line"] = self._sum_line.bind({"tap_stride": self.gap * line_stride})
+        arguments["line_stride"] = line_stride
         plan.add(self._routine.bind(arguments), others * row_bands, layout["scratch"])

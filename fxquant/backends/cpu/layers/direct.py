@@ -9,15 +9,8 @@ import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I64, Builder, Value
 from fxquant.backends.cpu.codegen.jit import Binding, Routine
-from fxquant.backends.cpu.layers import overflows
-from fxquant.backends.cpu.layers.algorithm import (
-    Algorithm,
-    band_rows,
-    joined_groups,
-    odd_lines,
-    scratch_layout,
-    scratch_parts,
-)
+from fxquant.backends.cpu.layers import algorithm, overflows
+from fxquant.backends.cpu.layers.algorithm import Algorithm, scratch_layout, scratch_parts
 from fxquant.backends.cpu.layers.epilogue import PLACE, ROWS_AHEAD
 from fxquant.backends.cpu.layers.multiply import (
     Product,
@@ -42,9 +35,8 @@ _NEAR_ZERO = 24
 
 def direct(k: Builder, product: Product, gathers: bool) -> None:
     """A task is one block of a group's channels, for one band of windows."""
-    rows, band, at_once, groups, blocks, outputs, dwords = k.integers(
-        "rows band at_once groups blocks outputs dwords"
-    )
+    rows, band, at_once = k.integers("rows band at_once")
+    groups, blocks, outputs, dwords = k.integers("groups blocks outputs dwords")
     staging, places, sums = scratch_parts(k, "staging places sums")
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
     small, overflow_count = product.startswith("small"), scratch_tag(k) + 8
@@ -55,18 +47,15 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
             k.routine("gather")(first, count, inputs, staging)
         if small:
             source = (staging, k.integer("pitch")) if gathers else (in_place, k.integer("x_pitch"))
-            k.routine("take_overflows")(
-                *source, count, places, staging, *scratch_parts(k, "records"), overflow_count
-            )
+            (records,) = scratch_parts(k, "records")
+            k.routine("take_overflows")(*source, count, places, staging, records, overflow_count)
             with k.when(k.load(I64, overflow_count).equals(overflows.TOO_MANY)):
                 k.routine("gather_words")(first, count, inputs, staging)
 
     def multiply_panel(group: Value, channel: Value, row: Value, count: Value, target: Value) -> None:
         panel = k.pointer("weights") + group * k.integer("group_bytes") + channel * dwords * 4
-        initial, last = (
-            k.pointer("initial") + (group * outputs + channel) * 4,
-            channel + panel_channels >= outputs,
-        )
+        initial = k.pointer("initial") + (group * outputs + channel) * 4
+        last = channel + panel_channels >= outputs
         upcoming = panel + dwords * (4 * panel_channels) + prefetch_count(k, product, row, dwords) * fetch
         rest = initial, target, upcoming, fetch
         if not small:
@@ -86,10 +75,8 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
     with k.loop(begin // blocks, (end + blocks - 1) // blocks) as unit:
         band_index, group = k.unravel(unit, groups)
         first, inputs = band_index * band, group * k.integer("channels")
-        count, in_place = (
-            k.minimum(band, rows - first),
-            k.pointer("x") + first * k.integer("x_pitch") + inputs,
-        )
+        count = k.minimum(band, rows - first)
+        in_place = k.pointer("x") + first * k.integer("x_pitch") + inputs
         with k.when(k.load(I64, scratch_tag(k)).differs(unit + 1)):
             k.store(unit + 1, scratch_tag(k))
             stage(first, count, inputs)
@@ -133,7 +120,7 @@ class Direct(Algorithm):
     ) -> None:
         super().__init__(filter, resources)
         target = self.target
-        weights, self.groups = joined_groups(filter, target.lanes)
+        weights, self.groups = algorithm.joined_groups(filter, target.lanes)
         self.group_channels, self.channels = len(weights) // self.groups, weights.shape[1]
         self.kernel, self.dilation = filter.kernel, filter.dilation
         self.pointwise = filter.kernel == filter.stride == filter.step == (1, 1, 1)
@@ -143,19 +130,14 @@ class Direct(Algorithm):
         self.length = matrix.shape[-1]
         if self.small and self.length % 8:
             matrix = F.pad(matrix, (0, -self.length % 8))
-        packed = pack_panels(
-            matrix.to(torch.int16) if self.itemsize == 2 else matrix, resources, 4 // self.itemsize
-        )
+        matrix = matrix.to(torch.int16) if self.itemsize == 2 else matrix
+        packed = pack_panels(matrix, resources, 4 // self.itemsize)
         if self.product == "small signed":
             packed ^= -128
         self.dwords = ceil_div(matrix.shape[-1] * self.itemsize, 4)
         self.blocks = ceil_div(self.group_channels, block_channels(target))
-        self.arguments |= {
-            **self.panel_arguments(packed, self.groups, zero_point, self.itemsize),
-            "blocks": self.blocks,
-            "channels": self.channels,
-            "dwords": self.dwords,
-        }
+        self.arguments |= self.panel_arguments(packed, self.groups, zero_point, self.itemsize)
+        self.arguments.update(blocks=self.blocks, channels=self.channels, dwords=self.dwords)
         self._block_bytes, self._tile = 4 * block_channels(target), self.tile_rows
         # Few weights stay in the cache anyway, and then it is better that the band does too.
         budget = _L1_BAND if packed.nbytes <= _L1_BAND else target.l2_bytes * 3 // 8
@@ -172,24 +154,16 @@ class Direct(Algorithm):
 
         def gather(itemsize: int, dwords: int) -> tuple[Routine, int]:
             width = min(max(1 << (run - 1).bit_length(), 16), max(vector // itemsize, 16))
-            pitch = odd_lines(4 * dwords + max(width * itemsize, vector))
+            pitch = algorithm.odd_lines(4 * dwords + max(width * itemsize, vector))
             return routine(gather_windows, itemsize, width, run <= width), pitch
 
         gathers = {} if in_place else {"gather": gather(self.itemsize, self.dwords)}
-        pitch = (
-            gathers["gather"][1]
-            if gathers
-            else round_up(4 * self.dwords + 4, vector)
-            if self.small
-            else x_pitch
-        )
+        pitch = round_up(4 * self.dwords + 4, vector) if self.small else x_pitch
+        if gathers:
+            pitch = gathers["gather"][1]
         sizes = {"pitch": pitch, "dwords": self.dwords, "length": self.length}
-        arguments: dict[str, Any] = {
-            "span": span,
-            "runs": list(itertools.chain(*runs)),
-            "run_count": len(runs),
-            "pitch": pitch,
-        }
+        arguments: dict[str, Any] = {"span": span, "pitch": pitch}
+        arguments.update(runs=list(itertools.chain(*runs)), run_count=len(runs))
         arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
         if self.small:
             signed, gathers["gather_words"] = self.product == "small signed", gather(2, 2 * self.dwords)
@@ -217,10 +191,8 @@ class Direct(Algorithm):
         # Threads that split the channels all read every row; those that split the rows, every weight.
         row_bytes, outputs = 4 * self.dwords, self.group_channels
         splits_channels = row_bytes * outputs > 2 * rows * (row_bytes + outputs)
-        shares = self.groups * (self.blocks if splits_channels else 2)
-        band = band_rows(
-            rows, self._most_rows, self._tile, plan.threads, min(shares, self.groups * self.blocks)
-        )
+        shares = self.groups * (self.blocks if splits_channels else min(2, self.blocks))
+        band = algorithm.band_rows(rows, self._most_rows, self._tile, plan.threads, shares)
         layout = scratch_layout(
             places=band * PLACE,
             sums=band * block_bytes,
@@ -229,8 +201,5 @@ class Direct(Algorithm):
             wide=self.small * 2 * self.dwords * block_bytes,
         )
         arguments.update(layout, rows=rows, band=band, at_once=self._at_once or band)
-        plan.add(
-            staging.routine.bind(arguments),
-            ceil_div(rows, band) * self.groups * self.blocks,
-            layout["scratch"],
-        )
+        tasks = ceil_div(rows, band) * self.groups * self.blocks
+        plan.add(staging.routine.bind(arguments), tasks, layout["scratch"])

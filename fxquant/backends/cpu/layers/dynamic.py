@@ -104,25 +104,14 @@ class DynamicInput:
             rows, columns, pitch = rows // shape[-1], channels * shape[-1], channels * shape[-1] * x.itemsize
         part_rows = ceil_div(_TASK_ELEMENTS, columns)
         parts = ceil_div(rows, part_rows)
-        arguments: dict[str, Any] = {
-            "rows": rows,
-            "columns": columns,
-            "parts": parts,
-            "part_rows": part_rows,
-            "x_pitch": pitch,
-        }
+        arguments = plan.operand("x", name, x)
+        arguments.update(x_pitch=pitch, y=y.address, grids=grids.address)
+        arguments.update(rows=rows, columns=columns, parts=parts, part_rows=part_rows, gain=self._gain)
         if parts > 1:
             arguments["ranges"] = plan.temporary((samples, parts, 8)).address
         for phase in ("measure", "round") if parts > 1 else ("both",):
-            plan.launch(
-                plan.resources.routine(round_samples, storage, self._gain is not None, self._qmax, phase),
-                samples * parts,
-                **arguments,
-                **plan.operand("x", name, x),
-                gain=self._gain,
-                y=y.address,
-                grids=grids.address,
-            )
+            code = plan.resources.routine(round_samples, storage, self._gain is not None, self._qmax, phase)
+            plan.launch(code, samples * parts, **arguments)
             if axis < -1 and phase != "round":  # In a linear, a NaN reaches all that shares its range.
                 plan.note_measured(name, x)
         return {"x": y.address, "x_pitch": channels, "grids": grids.address, "grid_pitch": 8}

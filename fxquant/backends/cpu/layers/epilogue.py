@@ -122,11 +122,7 @@ class EpilogueCode:
         self._resources, formats = resources, resources.program.formats
         epilogue = layer.epilogue(formats, resources.constants)
         rounding, residual = epilogue.rounding, epilogue.residual_multiplier
-        vectors = {
-            "multiplier": epilogue.multiplier,
-            "offset": epilogue.offset,
-            "residual_multiplier": residual,
-        }
+        vectors = {name: getattr(epilogue, name) for name in ("multiplier", "offset", "residual_multiplier")}
         self.arguments: dict[str, Any] = {}
         if rounding is not None:
             vectors["inverse"] = rounding.inverse
@@ -141,15 +137,8 @@ class EpilogueCode:
         largest = largest + (0 if residual is None else 255 * residual.flatten().abs())
         bounded = layer.mode == "static" and residual_itemsize != 4 and bool((largest < 2**30).all())
         in_steps = rounding is not None and not (rescales or rounding.zero_point or epilogue.activation)
-        dynamic = layer.mode == "dynamic"
-        self.variant = Variant(
-            epilogue.activation,
-            residual_itemsize,
-            dynamic,
-            rounding is not None,
-            rescales,
-            bounded and in_steps,
-        )
+        dynamic, rounds, saturates = layer.mode == "dynamic", rounding is not None, bounded and in_steps
+        self.variant = Variant(epilogue.activation, residual_itemsize, dynamic, rounds, rescales, saturates)
 
     def routines(self, group_channels: int, weight_sums: torch.Tensor) -> list[Binding]:
         """For a whole block and, if that is another, for the last block of a group."""

@@ -42,16 +42,9 @@ def _merge(phases: list[Filter], pixels: int) -> Filter:
     model, span = phases[0], _span(phases, pixels)
     weights = model.weights.new_zeros(pixels, *model.weights.shape[:-1], len(span))
     for pixel in range(pixels):
-        taps = _taps(phases, pixel)
-        weights[pixel, ..., taps.start - span.start : taps.stop - span.start : taps.step] = phases[
-            pixel % len(phases)
-        ].weights
-    along_w = {
-        "stride": model.stride[2] * pixels // len(phases),
-        "dilation": 1,
-        "start": span.start,
-        "first": 0,
-        "step": 1,
-    }
+        taps, phase = _taps(phases, pixel), phases[pixel % len(phases)]
+        weights[pixel, ..., taps.start - span.start : taps.stop - span.start : taps.step] = phase.weights
+    stride = model.stride[2] * pixels // len(phases)
+    along_w = {"stride": stride, "dilation": 1, "start": span.start, "first": 0, "step": 1}
     changes: dict[str, Any] = {name: (*getattr(model, name)[:2], value) for name, value in along_w.items()}
     return dataclasses.replace(model, weights=weights.flatten(0, 1), **changes)

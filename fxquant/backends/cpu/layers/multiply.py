@@ -36,9 +36,8 @@ def pack_panels(matrix: torch.Tensor, resources: Resources, depth: int) -> torch
     flat = matrix.contiguous().flatten()
     # Moving a lane's weights as one wide number is several times as fast.
     lane_type = {2: torch.int16, 4: torch.int32}[depth * matrix.element_size()]
-    dwords = (
-        (flat.clone() if flat.storage_offset() else flat).view(lane_type).view(groups, matrix.shape[1], -1)
-    )
+    flat = flat.clone() if flat.storage_offset() else flat
+    dwords = flat.view(lane_type).view(groups, matrix.shape[1], -1)
     packed, width = resources.reserve(dwords.shape, lane_type), len(target.tile_rows) * target.lanes
     for panel, source in zip(packed.split(width, 1), dwords.split(width, 1), strict=True):
         panel.view(groups, -1, panel.shape[1]).copy_(source.transpose(1, 2))
@@ -66,12 +65,9 @@ class _Tile:
         for _ in range(height):
             self.starts.append(source.value)
             source.value = k.pinned(source.value + k.integer("pitch"))
+        offsets = [column * self.vector.size for column in range(vectors)]
         self.totals = [
-            [
-                k.variable(self._initial(start, initial + column * self.vector.size))
-                for column in range(vectors)
-            ]
-            for start in self.starts
+            [k.variable(self._initial(row, initial + at)) for at in offsets] for row in self.starts
         ]
 
     def _initial(self, row: Value, per_channel: Value) -> Value:
@@ -149,7 +145,6 @@ def multiply_listed(k: Builder, vectors: int, dwords: int) -> None:
     with k.loop(0, rows, height, at_least_once=True):
         tile = _Tile(k, product, height, vectors, source, initial)
         with k.loop(0, k.integer("pieces"), at_least_once=True) as piece:
-            tile.add_dwords(
-                dwords, k.table("offsets")(piece), panel + piece * (dwords * 4 * k.lanes * vectors)
-            )
+            offset = k.table("offsets")(piece)
+            tile.add_dwords(dwords, offset, panel + piece * (dwords * 4 * k.lanes * vectors))
         tile.store(target)

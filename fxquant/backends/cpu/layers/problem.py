@@ -76,10 +76,9 @@ def sizes_of(
     batch: int, input: Triple, output: Triple, before: Triple, placement: tuple[Triple, Triple, Triple]
 ) -> Sizes:
     """`placement` is a filter's `start`, `first` and `step`; `before` is the padding."""
-    windows = tuple(
-        ceil_div(length - first, step) for length, first, step in zip(output, *placement[1:], strict=True)
-    )
-    start = tuple(map(operator.sub, placement[0], before))
+    start, firsts, steps = placement
+    windows = tuple(map(ceil_div, map(operator.sub, output, firsts), steps))
+    start = tuple(map(operator.sub, start, before))
     arguments = dict(zip(_SIZE_NAMES, input + output + windows + start, strict=True))
     return Sizes(batch, input, output, windows, start, arguments)
 

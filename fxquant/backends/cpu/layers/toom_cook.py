@@ -50,13 +50,9 @@ def form(outputs: int, taps: int) -> Form:
     divisor = math.lcm(*norms)
     inputs = tuple(_with_roots(roots, size) for roots in (*others, points))
     weights = (*(tuple(point**tap for tap in range(taps)) for point in points), (0,) * (taps - 1) + (1,))
-    results = tuple(
-        (
-            *(point**output * divisor // norm for point, norm in zip(points, norms, strict=True)),
-            divisor * (output == outputs - 1),
-        )
-        for output in range(outputs)
-    )
+    shares = [(point, divisor // norm) for point, norm in zip(points, norms, strict=True)]
+    finite = [[point**output * share for point, share in shares] for output in range(outputs)]
+    results = tuple((*row, divisor * (output == outputs - 1)) for output, row in enumerate(finite))
     return Form(outputs, taps, size, inputs, weights, results, divisor)
 
 
@@ -100,9 +96,8 @@ def interpolated(matrix: Matrix, products: Sequence[Any]) -> list[Any]:
         if all(abs(row[column]) == abs(row[column + 1]) for row in rows):
             first, second = values[column : column + 2]
             scale = math.gcd(*(row[column] for row in rows))
-            values[column : column + 2] = [
-                v if scale == 1 else v * scale for v in (first + second, first - second)
-            ]
+            pair = first + second, first - second
+            values[column : column + 2] = [v if scale == 1 else v * scale for v in pair]
             for row in rows:
                 share, alike = row[column] // scale, row[column] == row[column + 1]
                 row[column : column + 2] = (share, 0) if alike else (0, share)

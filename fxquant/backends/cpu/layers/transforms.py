@@ -4,6 +4,7 @@ Inputs and weights become int16 without loss. Products and results wrap around i
 because the true result, times the power of two in the divisor, is known to fit.
 """
 
+import itertools
 from collections.abc import Iterator
 
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
@@ -31,9 +32,8 @@ def _list_tile(
     k: Builder, forms: tuple[Form, Form], sample: Value, corner: list[Value], places: Value
 ) -> None:
     """The places of one tile's results. `corner` is its first window."""
-    windows, output, first, step, gap = (
-        per_axis(k, kind)[1:] for kind in ("windows", "output", "first", "step", "dilation")
-    )
+    kinds = "windows", "output", "first", "step", "dilation"
+    windows, output, first, step, gap = (per_axis(k, kind)[1:] for kind in kinds)
     grid = grid_of(k, sample)
     for row in range(forms[0].outputs):
         h = corner[0] + row * gap[0]
@@ -78,9 +78,7 @@ def transform_inputs(k: Builder, high: Form, wide: Form) -> None:
 
         with k.loop(0, channels, stored.lanes, at_least_once=True) as channel:
             columns = []
-            for _, start in zip(
-                range(wide.size), _walk(k, source.value + channel, across.value), strict=False
-            ):
+            for start in itertools.islice(_walk(k, source.value + channel, across.value), wide.size):
                 pixels = (k.load(stored, start + row * down.value) for row in range(high.size))
                 columns.append(evaluated(high.inputs, [pixel.to(I16, signed=False) for pixel in pixels]))
             targets = _walk(k, staging + tile * pitch + channel * 2, k.integer("staged_stride"))

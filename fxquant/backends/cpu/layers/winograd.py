@@ -8,24 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I64, Builder
-from fxquant.backends.cpu.layers.algorithm import (
-    Algorithm,
-    band_rows,
-    odd_lines,
-    scratch_layout,
-    scratch_parts,
-)
+from fxquant.backends.cpu.layers import algorithm, transforms
+from fxquant.backends.cpu.layers.algorithm import Algorithm, band_rows, odd_lines
 from fxquant.backends.cpu.layers.direct import product_for
 from fxquant.backends.cpu.layers.epilogue import PLACE
 from fxquant.backends.cpu.layers.multiply import multiply, pack_panels, prefetch_stride
 from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, block_channels, channel_sums
 from fxquant.backends.cpu.layers.toom_cook import LARGEST_SIZE, Form, form, gain
-from fxquant.backends.cpu.layers.transforms import (
-    split_divisor,
-    transform_inputs,
-    transform_results,
-    transform_weights,
-)
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -49,9 +38,8 @@ _DIRECT_COST = {"bytes": (0.25, 0.08), "small": (0.38, 0.5), "words": (0.5, 0.15
 def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> None:
     """A task is one block of channels for one band of tiles, with a matrix product for each position."""
     tiles, band, blocks, outputs, dwords = k.integers("tiles band blocks outputs dwords")
-    staging, patch, places, products, sums, row_panels = scratch_parts(
-        k, "staging patch places products sums row_panels"
-    )
+    staging, patch, places = algorithm.scratch_parts(k, "staging patch places")
+    products, sums, row_panels = algorithm.scratch_parts(k, "products sums row_panels")
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
     results, positions = high.outputs * wide.outputs, high.size * wide.size
     channel_bytes = dwords * (2 * high.taps * wide.taps if transforms_weights else 4 * positions)
@@ -70,10 +58,8 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
             fetch = prefetch_stride(k, "words", share, count, dwords)
             with k.loop(0, high.size) as row:
                 if transforms_weights:
-                    stride = panel_bytes + 64
-                    k.routine("transform_weights")(
-                        row, weights, width // k.lanes * dwords, row_panels, stride
-                    )
+                    stride, vectors = panel_bytes + 64, width // k.lanes * dwords
+                    k.routine("transform_weights")(row, weights, vectors, row_panels, stride)
                 with k.loop(0, wide.size) as column:
                     position = row * wide.size + column
                     if transforms_weights:
@@ -83,21 +69,15 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
                         panel = weights + position * panel_bytes
                         upcoming = panel + panel_bytes
                     centring = position.equals(high.at_one * wide.size + wide.at_one)
-                    multiply_panel(
-                        staging + position * k.integer("staged_stride"),
-                        count,
-                        panel,
-                        k.where(centring, k.pointer("centring") + channel * 4, k.pointer("zeros")),
-                        products + position * k.integer("product_stride") + (channel - start) * 4,
-                        upcoming,
-                        fetch,
-                    )
+                    source = staging + position * k.integer("staged_stride")
+                    initial = k.where(centring, k.pointer("centring") + channel * 4, k.pointer("zeros"))
+                    target = products + position * k.integer("product_stride") + (channel - start) * 4
+                    multiply_panel(source, count, panel, initial, target, upcoming, fetch)
         with k.loop(0, count, _EPILOGUE_ROWS // results) as tile:
             some = k.minimum(count - tile, _EPILOGUE_ROWS // results)
             initial = k.pointer("initial") + start * 4
-            k.routine("transform_results")(
-                products + tile * (4 * block), some, (end - start) * 4, initial, sums
-            )
+            source = products + tile * (4 * block)
+            k.routine("transform_results")(source, some, (end - start) * 4, initial, sums)
             epilogue = k.routine_if(end.equals(outputs), "epilogue")
             epilogue(sums, some * results, places + tile * (results * PLACE), start)
 
@@ -126,17 +106,14 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
     reach = 128 * int(channel_sums(filter.weights, absolute=True).max())
     for size in range(max(kernel) + 1, LARGEST_SIZE + 1):
         high, wide = (form(size - taps + 1 if taps > 1 else 1, taps) for taps in kernel)
-        if (
-            128 * gain(high.weights) * gain(wide.weights) >= 2**15
-            or reach << split_divisor(high, wide)[1] >= 2**31
-        ):
+        weights_fit = 128 * gain(high.weights) * gain(wide.weights) < 2**15
+        if not weights_fit or reach << transforms.split_divisor(high, wide)[1] >= 2**31:
             continue
         tiles = batch * math.prod(_tile_counts((high, wide), windows, filter.dilation))
         per_tile = dwords * vectors + input_cost * ceil_div(dwords, target.lanes) + result_cost * vectors
         keeps = _keeps_transformed(filter, (high, wide))
-        cost = tiles * per_tile + dwords * vectors * (
-            read_cost if keeps else weight_cost * max(tiles / 48, 1)
-        )
+        per_weight = read_cost if keeps else weight_cost * max(tiles / 48, 1)
+        cost = tiles * per_tile + dwords * vectors * per_weight
         if cost * high.size * wide.size < least:
             best, least = (high, wide), cost * high.size * wide.size
     return best
@@ -153,10 +130,8 @@ def _pack_taps(weights: torch.Tensor, resources: Resources) -> torch.Tensor:
     (outputs, inputs, taps), lanes = weights.shape, resources.target.lanes
     if inputs % 2 or outputs % lanes:
         weights = F.pad(weights, (0, 0, 0, inputs % 2, 0, -outputs % lanes))
-    vectors, width = (
-        weights.reshape(len(weights) // lanes, lanes, -1, 2, taps),
-        len(resources.target.tile_rows),
-    )
+    vectors = weights.reshape(len(weights) // lanes, lanes, -1, 2, taps)
+    width = len(resources.target.tile_rows)
     packed = resources.reserve(vectors.shape, torch.int8)
     for panel, source in zip(packed.split(width), vectors.split(width), strict=True):
         ordered = source.permute(2, 0, 4, 1, 3)
@@ -175,10 +150,8 @@ class Winograd(Algorithm):
         channels = filter.weights.shape[1]
         pack = _pack_taps if self.transforms_weights else functools.partial(_pack_transformed, forms)
         packed = pack(filter.weights.flatten(2), resources)
-        self.dwords, self.blocks = (
-            ceil_div(channels, 2),
-            ceil_div(self.group_channels, block_channels(self.target)),
-        )
+        self.dwords = ceil_div(channels, 2)
+        self.blocks = ceil_div(self.group_channels, block_channels(self.target))
         self.pitch, patch_pitch = round_up(2 * channels, 4 * self.target.lanes), odd_lines(channels)
         self._patch_bytes = self.positions * patch_pitch
         # Taking 128 from every input halves the results' range. One product is enough to do it for all.
@@ -197,11 +170,12 @@ class Winograd(Algorithm):
             "patch_pitch": patch_pitch,
         }
         if self.transforms_weights:
-            self.arguments["transform_weights"] = resources.routine(transform_weights, *forms).bind({})
+            transform = resources.routine(transforms.transform_weights, *forms)
+            self.arguments["transform_weights"] = transform.bind({})
         self._routine = resources.routine(winograd, *forms, self.transforms_weights).partial(self.arguments)
         self._transforms = {
             generator.__name__: resources.routine(generator, *forms).partial(self.arguments)
-            for generator in (transform_inputs, transform_results)
+            for generator in (transforms.transform_inputs, transforms.transform_results)
         }
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
@@ -212,19 +186,20 @@ class Winograd(Algorithm):
         budget = _LARGE_BAND if self.transforms_weights else _SMALL_BAND
         most = min(budget // (self.positions * (self.pitch + block_bytes)), 64)
         band = band_rows(tiles, most, self.tile_rows, plan.threads, self.blocks)
-        strides = {
-            "staged_stride": odd_lines(band * self.pitch),
-            "product_stride": odd_lines(band * block_bytes),
-        }
-        layout = scratch_layout(
+        staged_stride, product_stride = (
+            odd_lines(band * self.pitch),
+            odd_lines(band * block_bytes),
+        )
+        layout = algorithm.scratch_layout(
             places=band * high.outputs * wide.outputs * PLACE,
             sums=_EPILOGUE_ROWS * block_bytes,
             patch=self._patch_bytes,
-            products=self.positions * strides["product_stride"],
-            staging=self.positions * strides["staged_stride"],
+            products=self.positions * product_stride,
+            staging=self.positions * staged_stride,
             row_panels=self.transforms_weights * wide.size * (self.dwords * block_bytes + 64),
         )
-        arguments.update(layout, **strides, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
+        arguments.update(layout, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
+        arguments.update(staged_stride=staged_stride, product_stride=product_stride)
         for name, transform in self._transforms.items():
             arguments[name] = transform.bind(arguments)
         plan.add(self._routine.bind(arguments), ceil_div(tiles, band) * self.blocks, layout["scratch"])
