@@ -11,25 +11,9 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node, Proxy
 
-from fxquant.capture.changes import (
-    Outcome,
-    Place,
-    container_at,
-    expected_contents,
-    outcome_of,
-    places_in,
-    private_copy,
-    store_parts,
-)
-from fxquant.capture.structure import (
-    Assemble,
-    is_literal,
-    leaves_of,
-    map_leaves,
-    parts_of,
-    pattern_of,
-    unpack_argument,
-)
+from fxquant.capture import changes, structure
+from fxquant.capture.changes import Outcome, Place
+from fxquant.capture.structure import is_literal, leaves_of, map_leaves, parts_of
 from fxquant.core.errors import ConfigError
 from fxquant.graph.edits import PathChooser, bypass
 from fxquant.graph.facts import name_of, record
@@ -102,9 +86,8 @@ class Boundary:
             if (found := parts_of(value)) is None:
                 yield from [name] if self.is_free(value) else []
             else:
-                yield from (
-                    inner for key, part in found[1].items() for inner in names(f"{name}[{key!r}]", part)
-                )
+                for key, part in found[1].items():
+                    yield from names(f"{name}[{key!r}]", part)
 
         return [leaf for name, value in self.arguments.items() for leaf in names(name, value)]
 
@@ -122,15 +105,16 @@ class Boundary:
     def traced_call(self, model: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Like `call`, but if the model changes its arguments, the result is an `Outcome` that tells how."""
         arguments = self._filled(leaves)
-        places = places_in(arguments)
-        return outcome_of(self.apply(model, arguments), places)
+        places = changes.places_in(arguments)
+        return changes.outcome_of(self.apply(model, arguments), places)
 
     def _filled(self, leaves: Sequence[Any]) -> dict[str, Any]:
         supply = iter(leaves)
-        return {
-            name: map_leaves(value, lambda leaf: next(supply) if self.is_free(leaf) else private_copy(leaf))
-            for name, value in self.arguments.items()
-        }
+
+        def fill(leaf: Any) -> Any:
+            return next(supply) if self.is_free(leaf) else changes.private_copy(leaf)
+
+        return {name: map_leaves(value, fill) for name, value in self.arguments.items()}
 
     def apply(self, model: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `model` as the example does, with these very objects."""
@@ -177,7 +161,8 @@ class Boundary:
         is_optional = self.signature.parameters[name].default is not _Parameter.empty
         if self.is_free(value) and not (is_optional and isinstance(value, torch.Tensor)):
             return [node]
-        unpacked = node.graph.call_function(unpack_argument, (node, name, pattern_of(value, self.is_free)))
+        pattern = structure.pattern_of(value, self.is_free)
+        unpacked = node.graph.call_function(structure.unpack_argument, (node, name, pattern))
         record(unpacked, name=f"{name}:check", effect=True)
         if self.is_free(value):
             return [node]
@@ -220,8 +205,8 @@ def attach_outputs(graph: Graph, template: Any, attributes: dict[str, Any]) -> N
 
     @functools.cache
     def callers(place: Place) -> Node:
-        where = inputs[place.argument], place.path, place.name, expected_contents(place)
-        node = graph.call_function(container_at, where)
+        where = inputs[place.argument], place.path, place.name, changes.expected_contents(place)
+        node = graph.call_function(changes.container_at, where)
         record(node, name=f"{place.name}:container", effect=True)
         return node
 
@@ -234,15 +219,14 @@ def attach_outputs(graph: Graph, template: Any, attributes: dict[str, Any]) -> N
         if found is None:
             return next(supply)
         parts = {key: build(part) for key, part in found[1].items()}
-        constants = {
-            key: part for key, part in found[1].items() if _is_foreign(part) and id(part) not in given
-        }
+        foreign = {key: part for key, part in found[1].items() if _is_foreign(part)}
+        constants = {key: part for key, part in foreign.items() if id(part) not in given}
         if type(value) in (tuple, list) and not constants:
             return type(value)(parts.values())
         if type(value) is dict and not constants:
             return parts
         path = paths.choose("assemble_output")
-        attributes[path] = Assemble(type(value), constants)
+        attributes[path] = structure.Assemble(type(value), constants)
         node = graph.create_node("call_module", path, (parts,))
         record(node, name="output")
         return node
@@ -253,5 +237,5 @@ def attach_outputs(graph: Graph, template: Any, attributes: dict[str, Any]) -> N
             changed = template.ledger.changed
             names, removed = tuple(p.name for p in changed), tuple(p.removed() for p in changed)
             what = tuple(map(callers, changed)), names, build(template.stored), removed
-            record(graph.call_function(store_parts, what), name="output", effect=True)
+            record(graph.call_function(changes.store_parts, what), name="output", effect=True)
     output.type = None

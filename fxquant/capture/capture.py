@@ -37,13 +37,7 @@ from fxquant.graph.meta import CAPTURED_PATHS, FRONTEND, STAGE
 from fxquant.graph.model import Model
 from fxquant.graph.registry import is_spelling, recognise
 
-FRONTENDS = {
-    "auto": "auto",
-    "symbolic": "symbolic",
-    "fx": "symbolic",
-    "trace": "symbolic",
-    "export": "export",
-}
+FRONTENDS = {"auto": "auto", "export": "export"} | dict.fromkeys(("symbolic", "fx", "trace"), "symbolic")
 _FEW_CONVS = 4
 IsOpaque = Callable[[str, nn.Module], bool]
 
@@ -153,11 +147,8 @@ class _Search:
                     guard_layout(fallback.model, model, self.boundary, self.oracle)
                 if self.oracle:
                     allow_stale_results(fallback.model, self.source, self.boundary, self.oracle)
-                if (
-                    frontend == "auto"
-                    and self.failures
-                    and (hidden := _hidden_layers(fallback.model, self.is_opaque))
-                ):
+                others_failed = frontend == "auto" and self.failures
+                if others_failed and (hidden := _hidden_layers(fallback.model, self.is_opaque)):
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
                     warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
                 return fallback
@@ -288,11 +279,8 @@ def _hidden_layers(model: Model, is_opaque: IsOpaque) -> list[str]:
         # In train mode, the dropouts inside are enough to give one of torch's transformer layers an effect.
         return not module.training or is_spelling(type(module)) or is_opaque(origin.path, module)
 
-    return [
-        name_of(node)
-        for node in model.graph.nodes
-        if facts(node).macs and recognise(node) is None and not stays_whole(node)
-    ]
+    working = (node for node in model.graph.nodes if facts(node).macs)
+    return [name_of(node) for node in working if recognise(node) is None and not stays_whole(node)]
 
 
 def _assemble(flat: FlatGraph, source: nn.Module, boundary: Boundary) -> Model:
@@ -307,6 +295,5 @@ def _assemble(flat: FlatGraph, source: nn.Module, boundary: Boundary) -> Model:
     attributes = {renamed[path]: value for path, value in flat.attributes.items()}
     boundary.attach_inputs(flat.graph)
     attach_outputs(flat.graph, flat.output, attributes)
-    return Model.build(
-        flat.graph, attributes, {STAGE.key: "float", CAPTURED_PATHS.key: tuple(attributes)}, source.training
-    )
+    meta = {STAGE.key: "float", CAPTURED_PATHS.key: tuple(attributes)}
+    return Model.build(flat.graph, attributes, meta, source.training)

@@ -73,11 +73,8 @@ def places_in(arguments: Mapping[str, Any]) -> list[Place]:
 
     def visit(value: Any, argument: str, path: Path, outer: tuple[Any, ...]) -> None:
         """`outer` holds the hidden containers around `value`."""
-        if (
-            (contents := contents_of(value)) is None
-            or len(outer) > _DEEPEST
-            or any(value is o for o in outer)
-        ):
+        contents = contents_of(value)
+        if contents is None or len(outer) > _DEEPEST or any(value is o for o in outer):
             return
         is_hidden = bool(outer) or parts_of(value) is None
         if not isinstance(value, tuple):

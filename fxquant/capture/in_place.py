@@ -105,11 +105,8 @@ def _reads_strides(node: Node) -> bool:
 def _users_of_written_weights(model: GraphModule, mutable: set[Node]) -> set[Node]:
     """The calls of modules whose own tensors the graph writes to. Their weights are no constants."""
     written = {id(target_of(node)) for node in mutable if node.op == "get_attr"}
-    return {
-        node
-        for node in model.graph.find_nodes(op="call_module")
-        if any(id(x) in written for x in (*target_of(node).parameters(), *target_of(node).buffers()))
-    }
+    calls = {node: target_of(node) for node in model.graph.find_nodes(op="call_module")}
+    return {node for node, m in calls.items() if written & set(map(id, (*m.parameters(), *m.buffers())))}
 
 
 def _join(sharing: dict[Node, list[Node]], first: Node, second: Node) -> None:
@@ -163,11 +160,8 @@ def _make_pure(node: Node, paths: PathChooser) -> bool:
 
 def _fence(model: GraphModule, mutable: set[Node], behaviours: Mapping[Node, Behaviour]) -> None:
     for node in [node for node in model.graph.nodes if node in mutable]:
-        if (
-            node.op.startswith("call_")
-            and tensor_of(node)
-            and not (behaviours[node].views or behaviours[node].writes)
-        ):
+        is_fresh = not (behaviours[node].views or behaviours[node].writes)
+        if node.op.startswith("call_") and tensor_of(node) and is_fresh:
             # The node that first made the tensor is an ordinary one; the writes go to a copy.
             users = list(node.users)
             mutable.remove(node)
@@ -190,12 +184,10 @@ def _copy_of(node: Node, before: Node, order: tuple[int, ...] | None = None) -> 
             copy = node.graph.call_function(torch.clone, (node,))
         else:
             turned = node.graph.call_function(torch.permute, (node, order))
-            dense = node.graph.call_function(
-                torch.clone, (turned,), {"memory_format": torch.contiguous_format}
-            )
-            copy = node.graph.call_function(
-                torch.permute, (dense, tuple(map(order.index, range(len(order)))))
-            )
+            layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
+            dense = node.graph.call_function(torch.clone, (turned,), layout)
+            inverse = tuple(map(order.index, range(len(order))))
+            copy = node.graph.call_function(torch.permute, (dense, inverse))
             record(turned, effect=True)
             record(dense, effect=True)
     inherit(copy, before, f"copy_of_{node.name}")

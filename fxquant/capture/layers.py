@@ -17,11 +17,8 @@ def is_layer(module: nn.Module) -> bool:
     if has_forward_hooks(module) or parametrize.is_parametrized(module) or "forward" in vars(module):
         return False
     is_torch_layer = type(module).__module__.startswith("torch.nn.") and not isinstance(module, _CONTAINERS)
-    return (
-        is_torch_layer
-        or type(module) is Region
-        or (is_spelling(type(module)) and not isinstance(module, ReferenceLayer))
-    )
+    is_op = is_spelling(type(module)) and not isinstance(module, ReferenceLayer)
+    return is_torch_layer or is_op or type(module) is Region
 
 
 Settings = dict[tuple[str, str], object]

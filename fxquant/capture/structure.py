@@ -69,10 +69,8 @@ def description_of(value: Any) -> str:
     """Stands for a fixed argument that is not a literal: equal values, and only they, have the same one."""
     if isinstance(value, np.ndarray):
         return f"an array of shape {value.shape} with checksum {zlib.crc32(value.tobytes()):08x}"
-    if (
-        isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-        and "<" not in value.__qualname__
-    ):
+    is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+    if is_named and "<" not in value.__qualname__:
         return f"{value.__module__}.{value.__qualname__}"
     if type(value).__repr__ is object.__repr__ and is_record(value):
         return f"{type(value).__qualname__}({vars(value)})"
@@ -156,12 +154,8 @@ def unpack_argument(value: Any, name: str, pattern: Pattern) -> list[Any]:
     if found is None or found[0] != kind or not set(needed) <= found[1].keys() <= parts.keys():
         expected = f"{len(needed)} items" if kind == "sequence" else f"the keys {needed}"
         raise _unlike_example(name, expected, value)
-    return [
-        leaf
-        for key, part in parts.items()
-        if key in found[1]
-        for leaf in unpack_argument(found[1][key], f"{name}[{key!r}]", part)
-    ]
+    given = [(found[1][key], f"{name}[{key!r}]", part) for key, part in parts.items() if key in found[1]]
+    return [leaf for each in given for leaf in unpack_argument(*each)]
 
 
 def _unlike_example(name: str, expected: str, value: Any) -> InputError:

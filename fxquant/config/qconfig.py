@@ -6,15 +6,10 @@ from typing import Any, Literal, Self, get_args
 from torch import nn
 
 from fxquant.core.errors import ConfigError
+from fxquant.observers import presets
 from fxquant.observers.base import Factory
 from fxquant.observers.fixed import PlaceholderObserver
 from fxquant.observers.minmax import GroupedMinMaxObserver
-from fxquant.observers.presets import (
-    LEAST_SCALE,
-    default_dynamic_quant_observer,
-    int8_weight_observer,
-    uint8_activation_observer,
-)
 
 Mode = Literal["auto", "static", "dynamic", "weight_only"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -75,16 +70,16 @@ def get_default_qconfig(
     if group_size is None and mode == "weight_only" and weight_bits <= 4:
         group_size = 32
     qmax = 2 ** (weight_bits - 1) - 1
-    weight = int8_weight_observer.with_args(quant_min=-qmax, quant_max=qmax)
+    weight = presets.int8_weight_observer.with_args(quant_min=-qmax, quant_max=qmax)
     if group_size is not None:
         weight = GroupedMinMaxObserver.with_args(
-            group_size=group_size, quant_min=-qmax - 1, quant_max=qmax, eps=LEAST_SCALE
+            group_size=group_size, quant_min=-qmax - 1, quant_max=qmax, eps=presets.LEAST_SCALE
         )
     activations: dict[str, Factory] = {
-        "dynamic": default_dynamic_quant_observer,
+        "dynamic": presets.default_dynamic_quant_observer,
         "weight_only": PlaceholderObserver,
     }
-    qconfig = QConfig(activations.get(mode, uint8_activation_observer), weight)
+    qconfig = QConfig(activations.get(mode, presets.uint8_activation_observer), weight)
     qconfig.default_mode = mode
     return qconfig
 

@@ -34,9 +34,8 @@ class Behaviour:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, tuple | list | dict):
-        return [
-            x for part in (value.values() if isinstance(value, dict) else value) for x in tensors_in(part)
-        ]
+        parts = value.values() if isinstance(value, dict) else value
+        return [x for part in parts for x in tensors_in(part)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
@@ -98,9 +97,8 @@ class _Recorder(_Runner):
         memory, is_random = _memory(result), not torch.equal(generator, torch.get_rng_state())
         if is_random:
             self.from_inputs.add(n)
-        writes = tuple(
-            s for s, value in inputs.items() if counts[s] != list(map(write_count, tensors_in(value)))
-        )
+        now = {source: list(map(write_count, tensors_in(value))) for source, value in inputs.items()}
+        writes = tuple(source for source in inputs if now[source] != counts[source])
         self.behaviours[n] = Behaviour(
             views=tuple(source for source, value in inputs.items() if memory & _memory(value)),
             writes=writes,

@@ -34,9 +34,8 @@ def explained(error: Exception, model: nn.Module, graph: Graph) -> InputError | 
 def _input_error(node: Node, values: dict[str, Any], error: Exception) -> InputError:
     sources = [s for s in node.all_input_nodes if s.op != "get_attr" and tensor_of(s) and s.name in values]
     is_rounding = node.op == "call_module" and str(node.target).startswith("rounding")
-    message = (
-        f"{name_of(next(iter(node.users), node) if is_rounding else node)}: {str(error).strip().rstrip('.')}."
-    )
+    culprit = next(iter(node.users), node) if is_rounding else node
+    message = f"{name_of(culprit)}: {str(error).strip().rstrip('.')}."
     if sources:
         given = " and ".join(_described(values[source.name]) for source in sources)
         example = " and ".join(_described(tensor_of(source)) for source in sources)

@@ -99,11 +99,8 @@ class MacCounter(TorchFunctionMode):
             return (args[0] if args[6] else result).numel() * math.prod(args[1].shape[1:])
         if name == "einsum" and weights and len(tensors) == 2 and isinstance(args[0], str):
             return _einsum_macs(args[0], tensors)
-        if (
-            name in _OTHER_PRODUCTS
-            and len(tensors) >= 2
-            and any(w is t for w in weights for t in tensors[-2:])
-        ):
+        meets_weight = len(tensors) >= 2 and any(w is t for w in weights for t in tensors[-2:])
+        if name in _OTHER_PRODUCTS and meets_weight:
             left, right = tensors[:-3:-1] if name == "__rmatmul__" else tensors[-2:]
             # In a contraction over k, the operands have m * k and k * n elements, and the result m * n.
             summed = math.isqrt(left.numel() * right.numel() // max(result.numel(), 1))

@@ -93,9 +93,8 @@ class Model(OwnModes, GraphModule):
 
     def compacted(self) -> "Model":
         """After edits: the same graph and attributes, without the attributes that are no longer used."""
-        return self._around(
-            self.graph, {path: attribute(self, path) for path in named_paths(self.graph)}, self.stage
-        )
+        used = {path: attribute(self, path) for path in named_paths(self.graph)}
+        return self._around(self.graph, used, self.stage)
 
     def derive(self, graph: Graph, stage: Stage, new: Mapping[str, Any]) -> "Model":
         """A model in eval mode around `graph`, with the `new` attributes and copies of the others it uses."""
@@ -120,11 +119,8 @@ class Model(OwnModes, GraphModule):
         if coverage := COVERAGE.get(self):
             coverage.write(self, state, prefix)
         if STAGE.get(self) == "lowered":
-            tensors = (
-                *self.named_parameters(remove_duplicate=False),
-                *self.named_buffers(remove_duplicate=False),
-            )
-            drop_repeats(state, prefix, tensors)
+            parameters = self.named_parameters(remove_duplicate=False)
+            drop_repeats(state, prefix, (*parameters, *self.named_buffers(remove_duplicate=False)))
         return state
 
     def load_state_dict(

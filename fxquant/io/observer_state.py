@@ -105,11 +105,8 @@ def load_state(
     check_only: bool = False,
 ) -> LoadReport:
     """`load_observer_state_dict`, whose errors call the state `source`."""
-    sites, given, (model, coverage) = (
-        sites_of(prepared),
-        site_state.split_by_site(state),
-        _coverage_of(prepared),
-    )
+    sites, given = sites_of(prepared), site_state.split_by_site(state)
+    model, coverage = _coverage_of(prepared)
     covered = given.pop(KEY, {}).get(KEY)
     if coverage:
         coverage, plan = coverage.plan_for(model, covered, given.__contains__)

@@ -138,9 +138,8 @@ def load_into(site: ObserverSite, entries: Entries) -> None:
         if entry.startswith(ATTRIBUTE):
             name, _, form = entry.removeprefix(ATTRIBUTE).rpartition(".")
             _check_attribute(site, name)
-            setattr(
-                site.observer, name, tensor.to(device, copy=True) if form == "tensor" else tensor.tolist()
-            )
+            value = tensor.to(device, copy=True) if form == "tensor" else tensor.tolist()
+            setattr(site.observer, name, value)
         elif entry != DESCRIPTION:
             state[entry] = tensor
     site.load_state_dict(state)

@@ -38,9 +38,8 @@ class FunctionalNorm(nn.Module):
 
 
 def _normalise(bn: Any, x: torch.Tensor, by_batch: bool) -> torch.Tensor:
-    return F.batch_norm(
-        x, bn.running_mean, bn.running_var, bn.weight, bn.bias, by_batch, bn.momentum or 0, bn.eps
-    )
+    tensors = bn.running_mean, bn.running_var, bn.weight, bn.bias
+    return F.batch_norm(x, *tensors, by_batch, bn.momentum or 0, bn.eps)
 
 
 class TrainingLayer(Switchable, metaclass=PassesForConvBn):

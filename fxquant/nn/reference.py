@@ -49,10 +49,8 @@ class ReferenceLayer(nn.Module):
         cls, module: nn.Module, weight_qparams: QParamsLike = None, *, input_gain: torch.Tensor | None = None
     ) -> Self:
         """A reference copy of `module`. Without `weight_qparams`, weights are per-channel symmetric int8."""
-        if not any(
-            isinstance(module, kind) and type(module).forward is kind.forward
-            for kind in (*cls.float_types, cls)
-        ):
+        kinds = (*cls.float_types, cls)
+        if not any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds):
             raise ConfigError(
                 f"reference.{cls.__name__}.from_float got a {type(module).__name__}, which does not compute "
                 f"what nn.{cls.__name__} does. Use the matching reference class, or prepare_fx for a layer "

@@ -45,7 +45,9 @@ class KernelOp(Op):
 
     def step(self, call: Call, build: StepBuilder) -> Step:
         """The kernel step for this call. Raises `Unsupported` with the reason if there is none."""
-        raise NotImplementedError if self.why_no_step is None else Unsupported(self.why_no_step)
+        if self.why_no_step is not None:
+            raise Unsupported(self.why_no_step)
+        raise NotImplementedError
 
     def mixing(self, call: Call) -> Mixing | None:
         """That of the call's step, if it has one."""

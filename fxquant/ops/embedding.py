@@ -10,15 +10,7 @@ from torch import nn
 from fxquant import steps
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.graphs import shallow_module_copy
-from fxquant.graph.edits import (
-    PathChooser,
-    constant_value,
-    is_constant,
-    owner,
-    remove_if_unused,
-    respell,
-    set_attribute,
-)
+from fxquant.graph import edits
 from fxquant.graph.facts import is_float32, name_of, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.nn.embedding import ReferenceEmbedding
@@ -53,24 +45,24 @@ class Embedding(KernelOp):
 
     def normalise(self, call: Call) -> None:
         """Each lookup in a learned table gets a module of its own, which conversion can replace."""
-        node, model = call.node, owner(call.node)
+        node, model = call.node, edits.owner(call.node)
         if call.module is not None:
             calls = model.graph.find_nodes(op=node.op)
             if any(other.target == node.target and other < node for other in calls):
-                node.target = PathChooser.around(node.graph).choose(str(node.target))
-                set_attribute(model, node.target, shallow_module_copy(call.module))
+                node.target = edits.PathChooser.around(node.graph).choose(str(node.target))
+                edits.set_attribute(model, node.target, shallow_module_copy(call.module))
             return
         weight = call["weight"]
-        is_learned = is_float32(weight) and is_constant(weight) and parameters_behind(weight)
+        is_learned = is_float32(weight) and edits.is_constant(weight) and parameters_behind(weight)
         if is_learned and call["max_norm"] is None:
             padding = None if call["padding_idx"] == -1 else call["padding_idx"]
             rows, width = shape_of(weight)
             table = nn.Embedding(rows, width, padding_idx=padding, device="meta")
-            table.weight = as_parameter(constant_value(weight), weight)
-            path = PathChooser.around(node.graph).choose(name_of(node).replace(":", "."))
-            set_attribute(model, path, table.train(model.training))
-            respell(node, "call_module", path, call["input"])
-            remove_if_unused(weight)
+            table.weight = as_parameter(edits.constant_value(weight), weight)
+            path = edits.PathChooser.around(node.graph).choose(name_of(node).replace(":", "."))
+            edits.set_attribute(model, path, table.train(model.training))
+            edits.respell(node, "call_module", path, call["input"])
+            edits.remove_if_unused(weight)
 
     def reference_module(self, call: Call, observer: Factory) -> nn.Module:
         try:

@@ -48,11 +48,11 @@ class BatchNorm(KernelOp):
 
     def step(self, call: Call, build: StepBuilder) -> steps.Affine:
         scale, shift = self.scale_and_shift(call)
-        scale_name, shift_name = (
-            build.constant("scale", scale.float()),
-            build.constant("shift", shift.float()),
+        return steps.Affine(
+            **build.common(call["input"]),
+            scale=build.constant("scale", scale.float()),
+            shift=build.constant("shift", shift.float()),
         )
-        return steps.Affine(**build.common(call["input"]), scale=scale_name, shift=shift_name)
 
     def samples(self) -> Iterator[Sample]:
         for rank, kind in enumerate((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), start=1):

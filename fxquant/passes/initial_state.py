@@ -65,9 +65,8 @@ def restore_initial_state(reference: Model, is_trained: bool) -> None:
         _assign(reference, state)
         return
     now = {path: tensor for path in state if (tensor := attribute_or(reference, path, _UNSET)) is not _UNSET}
-    if moved := [
-        path for path, tensor in now.items() if not torch.equal(tensor, state[path].to(tensor.device))
-    ]:
+    moved = [path for path, tensor in now.items() if not torch.equal(tensor, state[path].to(tensor.device))]
+    if moved:
         warn(
             f"Each call changes {moved[0]}, and the converted model goes on from where training left it. "
             "If it holds a stream's past, reset it on the prepared model before converting."

@@ -37,9 +37,8 @@ def allow_stale_results(graph: GraphModule, model: nn.Module, boundary: Boundary
                 node.update_arg(2, _allowing(node.args[2], tuple(path), after[argument]))
     for node in graph.graph.find_nodes(op="call_function", target=container_at):
         args = node.args
-        if args[3] is not None and any(
-            key[:-1] == (name_of(args[0]), *args[1]) for key in oracle.results_left
-        ):
+        place = name_of(args[0]), *args[1]
+        if args[3] is not None and any(key[:-1] == place for key in oracle.results_left):
             contents = contents_of(container_at(after[name_of(args[0])], args[1], args[2], None))
             node.update_arg(3, ("either", args[3], pattern_of(contents, _is_tensor)))
     graph.recompile()
@@ -51,11 +50,8 @@ def _warn_of_fixed_counters(graph: GraphModule, oracle: Oracle) -> None:
     for argument, *path in oracle.advanced:
         pattern = patterns[argument]
         for key in path:
-            pattern = (
-                dict(zip(pattern[1], pattern[2], strict=True)).get(key, ("fixed",))
-                if pattern[2:]
-                else pattern
-            )
+            if pattern[2:]:
+                pattern = dict(zip(pattern[1], pattern[2], strict=True)).get(key, ("fixed",))
         if pattern[0] == "fixed":
             warn(
                 f"Each call changes the number {argument}{''.join(f'[{key!r}]' for key in path)}, and the graph "
@@ -73,9 +69,8 @@ def _are_unread(model: nn.Module, boundary: Boundary, oracle: Oracle) -> bool:
     arguments = cloned(dict(boundary.arguments))
     for (argument, *path, key), value in oracle.results_left.items():
         stale = varied({"": value})[""]
-        if any(
-            _is_tensor(a) and torch.equal(a, b) for a, b in zip(*map(leaves_of, (stale, value)), strict=True)
-        ):
+        pairs = zip(leaves_of(stale), leaves_of(value), strict=True)
+        if any(_is_tensor(a) and torch.equal(a, b) for a, b in pairs):
             return False  # reading it would not show
         store_parts([container_at(arguments[argument], tuple(path), "", None)], [""], [{key: stale}], [()])
     with contextlib.suppress(Exception), trial_run(model):  # the user's code can fail in any way

@@ -142,9 +142,8 @@ class _Copier:
         if any(user not in inside for node in inside[:-1] for user in node.users):
             return
         with self.graph.inserting_before(inside[-1]):
-            call = self.graph.create_node(
-                "call_module", path, (sources[0],), _output_size(module, sources[0], inside[-1])
-            )
+            size = _output_size(module, sources[0], inside[-1])
+            call = self.graph.create_node("call_module", path, (sources[0],), size)
         self.attributes[path], self.scopes[call] = module, path
         bypass(inside[-1], call)
         for node in (*reversed(inside[:-1]), *weights):

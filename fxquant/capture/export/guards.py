@@ -119,10 +119,8 @@ class GuardLog:
         return tuple((condition, line) for condition, line in found.items() if condition is not True)
 
     def _line_that_fixed(self, size: Term) -> str:
-        symbols = self.symbols[size]
-        fixing = (
-            line for guard, line in self.lines.items() if guard.is_Equality and symbols & guard.free_symbols
-        )
+        equalities = [guard for guard in self.lines if guard.is_Equality]
+        fixing = (self.lines[guard] for guard in equalities if self.symbols[size] & guard.free_symbols)
         return next(fixing, "")
 
 

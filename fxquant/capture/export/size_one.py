@@ -111,11 +111,8 @@ def _float_ops(model: nn.Module, boundary: Boundary) -> Counter[str]:
     class Log(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            if (
-                isinstance(result, torch.Tensor)
-                and result.is_floating_point()
-                and func.__name__ not in _MOVES
-            ):
+            is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+            if is_float and func.__name__ not in _MOVES:
                 names[func.__name__] += 1
             return result
 

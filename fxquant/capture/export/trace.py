@@ -25,12 +25,7 @@ from fxquant.capture.shadowing import shadowed_builtins
 from fxquant.capture.structure import leaves_of, parts_of
 from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.forks import no_forks
-from fxquant.core.torch_private.exporting import (
-    export_settings,
-    is_data_dependent,
-    plain_transformers,
-    rolled_recurrences,
-)
+from fxquant.core.torch_private import exporting
 from fxquant.graph.facts import record
 
 Axes = set[tuple[int, int]]
@@ -67,9 +62,8 @@ def trace(
 
 
 def add_input_check(flat: FlatGraph, boundary: Boundary, conditions: tuple[Condition, ...]) -> None:
-    inputs = zip(
-        flat.graph.find_nodes(op="placeholder"), boundary.leaf_names(), boundary.leaves(), strict=True
-    )
+    placeholders = flat.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, boundary.leaf_names(), boundary.leaves(), strict=True)
     tensors = {node: (name, x.dim(), x.dtype) for node, name, x in inputs if isinstance(x, torch.Tensor)}
     with flat.graph.inserting_before(next(node for node in flat.graph.nodes if node.op != "placeholder")):
         check = flat.graph.call_function(check_inputs, (tuple(tensors), tuple(tensors.values()), conditions))
@@ -83,12 +77,8 @@ def _with_free_sizes(fresh_model: Callable[[], nn.Module], boundary: Boundary, l
     batch = {(number, axis) for number, axis in ones if axis == 0}
 
     def attempt(grown: Axes, fixed: Axes) -> _Export:
-        examples = [
-            leaf.repeat([2 if (number, axis) in grown else 1 for axis in range(leaf.dim())])
-            if grown
-            else leaf
-            for number, leaf in enumerate(leaves)
-        ]
+        factors = [[1 + ((number, a) in grown) for a in range(x.dim())] for number, x in enumerate(leaves)]
+        examples = list(map(torch.Tensor.repeat, leaves, factors)) if grown else leaves
         dims = [
             {axis: torch.export.Dim.AUTO for axis in range(len(shape)) if (number, axis) not in fixed}
             for number, shape in enumerate(shapes)
@@ -122,7 +112,7 @@ def _with_free_sizes(fresh_model: Callable[[], nn.Module], boundary: Boundary, l
         try:
             best = attempt(grown, fixed)
         except Exception as error:  # the user's code can fail in any way
-            if is_data_dependent(error) or (best is None and (grown, fixed) == plans[-1]):
+            if exporting.is_data_dependent(error) or (best is None and (grown, fixed) == plans[-1]):
                 raise
     assert best is not None
     return best
@@ -147,19 +137,24 @@ def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: S
         with (
             log.watching(fakes),
             shadowed_builtins(module, {"len": _length}),
-            rolled_recurrences(),
+            exporting.rolled_recurrences(),
             PoolsInTwoAxes(),
         ):
             outputs.append(boundary.traced_call(module, fakes))
         reconfigured.update(reconfigured_layers(module, settings))
         return [leaf for leaf in leaves_of(outputs[-1]) if isinstance(leaf, _TRACED)]
 
-    with no_forks(), ONE_TRACER_AT_A_TIME, _quiet(), export_settings(), plain_transformers(), torch.no_grad():
+    with (
+        no_forks(),
+        ONE_TRACER_AT_A_TIME,
+        _quiet(),
+        exporting.export_settings(),
+        exporting.plain_transformers(),
+        torch.no_grad(),
+    ):
+        free = (tuple(dims),) if leaves else None
         program = torch.export.export(
-            _OnLeaves(model, call),
-            tuple(leaves),
-            dynamic_shapes=(tuple(dims),) if leaves else None,
-            strict=False,
+            _OnLeaves(model, call), tuple(leaves), dynamic_shapes=free, strict=False
         )
     names = program.graph_signature.user_inputs
     inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]

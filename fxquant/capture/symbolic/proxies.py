@@ -29,7 +29,7 @@ class StandIn(Proxy):
         return _AttributeStandIn(self, name)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
+        self.tracer.call(operator.setitem, self, index, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
@@ -67,10 +67,8 @@ class _AttributeStandIn(Attribute, StandIn):
     pass
 
 
-def _recording(operation: str) -> Callable[[Proxy, Any], Proxy]:
-    return lambda self, other: self.tracer.create_proxy(
-        "call_function", augmented, (self, operation, other), {}
-    )
+def _recording(operation: str) -> Callable[[StandIn, Any], Proxy]:
+    return lambda self, other: self.tracer.call(augmented, self, operation, other)
 
 
 for _operation in AUGMENTED:
@@ -99,7 +97,7 @@ def _traceable(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Calla
         proxy = _first_stand_in(args)
         if proxy is None or len(args) != 2 or kwargs:
             return plain(*args, **kwargs)
-        return proxy.tracer.create_proxy("call_function", symbolic, args, {})
+        return proxy.tracer.call(symbolic, *args)
 
     return pick
 

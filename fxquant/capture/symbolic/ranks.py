@@ -67,8 +67,7 @@ def check_rank_on_each_call(node: Node) -> None:
         return
     info = tensor_of(node)
     assert info is not None
+    expected = name_of(node), info.rank, info.dtype
     with node.graph.inserting_before(place_after(node)):
-        check = node.graph.call_function(
-            check_inputs, ((node,), ((name_of(node), info.rank, info.dtype),), ())
-        )
+        check = node.graph.call_function(check_inputs, ((node,), (expected,), ()))
     record(check, name=f"{name_of(node)}:check_rank", effect=True)

@@ -93,6 +93,9 @@ class _Tracer(Tracer):
             self._undo(count)
         return super().create_proxy(kind, target, args, kwargs, *more, **options)
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.create_proxy("call_function", function, args, {})
+
     def decide(self, obj: Proxy, caller: FrameType) -> bool:
         """Take the example's branch, if a check in each call can stand for the other one."""
         node = obj.node
@@ -107,8 +110,7 @@ class _Tracer(Tracer):
             return self.number(obj, bool)
         if isinstance(self._ask(lambda run: run.value(node)), bool):
             # Under torch.export this is a SymBool, which is never equal to a number.
-            holds = obj if outcome else self.create_proxy("call_function", torch.sym_not, (obj,), {})
-            self.create_proxy("call_function", require, (holds, current_line()), {})
+            self.call(require, obj if outcome else self.call(torch.sym_not, obj), current_line())
         else:
             self._require(operator.ne if outcome else operator.eq, obj, 0, current_line())
         return outcome
@@ -119,9 +121,7 @@ class _Tracer(Tracer):
         if not self._is_own(node):
             raise TypeError(f"{kind.__name__}() needs a number that the inputs do not change")
         value = kind(self._ask(lambda run: run.value(node)))
-        self._require(
-            operator.eq, self.create_proxy("call_function", kind, (obj,), {}), value, current_line()
-        )
+        self._require(operator.eq, self.call(kind, obj), value, current_line())
         return value
 
     def fixed_attribute(self, obj: Proxy, name: str) -> Any:
@@ -129,20 +129,14 @@ class _Tracer(Tracer):
         node = obj.node
         value = self._ask(lambda run: getattr(run.value(node), name))
         if name == "dtype":
-            self._require(
-                operator.eq,
-                self.create_proxy("call_function", getattr, (obj, name), {}),
-                value,
-                current_line(),
-            )
+            self._require(operator.eq, self.call(getattr, obj, name), value, current_line())
         return value
 
     def _is_own(self, node: Node) -> bool:
         return bool(self._ask(lambda run: run.value(node) is not None and node not in run.from_inputs))
 
     def _require(self, relation: Callable[..., Any], obj: Proxy, value: Any, line: str) -> None:
-        holds = self.create_proxy("call_function", relation, (obj, value), {})
-        self.create_proxy("call_function", require, (holds, line), {})
+        self.call(require, self.call(relation, obj, value), line)
 
     def note_key(self, obj: Proxy, caller: FrameType) -> None:
         """No dict or set holds a proxy, though it may hold the size. Only for a cache is a miss harmless."""
@@ -169,7 +163,7 @@ class _Tracer(Tracer):
         node = obj.node
         if self._ask(lambda run: isinstance(run.value(node), torch.Tensor)):
             return obj.size(0)
-        return self.create_proxy("call_function", len, (obj,), {}) if self.follows_sizes else len(obj)
+        return self.call(len, obj) if self.follows_sizes else len(obj)
 
     def example_value(self, obj: Proxy) -> Any:
         """At any effort. It is for what sizes cannot change, such as the number of a call's results."""
@@ -218,11 +212,7 @@ class _Tracer(Tracer):
 
     def _fresh(self, leaf: Any) -> Any:
         """A tensor that the code made without the inputs is kept by the graph, and the caller may write to it."""
-        return (
-            self.create_proxy("call_function", torch.clone, (leaf,), {})
-            if isinstance(leaf, torch.Tensor)
-            else leaf
-        )
+        return self.call(torch.clone, leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def run(*leaves: Proxy) -> list[Any]:

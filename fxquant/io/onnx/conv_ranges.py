@@ -23,9 +23,8 @@ class RangeMeter:
             for conv in self._convs
         ]
         outputs = (*(probe.output for probe in probes), *program.outputs)
-        self._probed = Executable(
-            replace(program, steps=(*program.steps, *probes), outputs=outputs), constants
-        )
+        probed = replace(program, steps=(*program.steps, *probes), outputs=outputs)
+        self._probed = Executable(probed, constants)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The program's outputs."""

@@ -63,9 +63,8 @@ def export_onnx(
         _run(host, "example_inputs", args, kwargs)
         if calibration is not None:
             for placeholder in placeholders:
-                placeholder.meter = RangeMeter(
-                    placeholder.executable.program, placeholder.executable.constants
-                )
+                executable = placeholder.executable
+                placeholder.meter = RangeMeter(executable.program, executable.constants)
             for index, call in enumerate(calls_from(host, iterate(calibration), to_inputs)):
                 _run(host, f"calibration batch {index}", *call)
 
@@ -76,9 +75,7 @@ def export_onnx(
             return StepWriter(builder, program, constants, region.examples, ranges, unsigned).write(inputs)
 
         written = write_float_ops(host, boundary, checks)
-        names = {
-            leaf: str(x.name) for leaf, x in zip(boundary.leaf_names(), written.graph.inputs, strict=True)
-        }
+        names = dict(zip(boundary.leaf_names(), (str(x.name) for x in written.graph.inputs), strict=True))
         fill_in(written, write_region, lambda builder, result: checked(builder, host, checks, names, result))
         stored = (value.const_value for value in written.graph.initializers.values())
         if sum(tensor.nbytes for tensor in stored if tensor is not None) > _LARGEST_FILE:

@@ -90,14 +90,8 @@ def write_float_ops(model: Model, boundary: Boundary, checks: SizeChecks) -> ir.
     leaves = tuple(cloned(boundary.leaves()))
 
     def write(fixes_ones: bool) -> Any:
-        free = tuple(
-            {
-                axis: torch.export.Dim.AUTO
-                for axis, n in enumerate(x.shape)
-                if not (fixes_ones and axis and n == 1)
-            }
-            for x in leaves
-        )
+        axes = ([a for a, n in enumerate(x.shape) if not (fixes_ones and a and n == 1)] for x in leaves)
+        free = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes)
         checks.terms.clear()
         with no_forks(), ONE_TRACER_AT_A_TIME, _quiet(), export_settings():
             return torch.onnx.export(
@@ -135,9 +129,8 @@ def write_float_ops(model: Model, boundary: Boundary, checks: SizeChecks) -> ir.
 
 def _takes(graph: ir.Graph, examples: Sequence[torch.Tensor]) -> bool:
     """Whether each declared size stands for one length in the examples."""
-    axes = (
-        zip(value.shape or (), x.shape, strict=False) for value, x in zip(graph.inputs, examples, strict=True)
-    )
+    inputs = zip(graph.inputs, examples, strict=True)
+    axes = (zip(value.shape or (), x.shape, strict=False) for value, x in inputs)
     pairs = {(str(size), length) for each in axes for size, length in each}
     return len(pairs) == len(dict(pairs))
 
@@ -149,11 +142,7 @@ def _results(result: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     returned, stored = set(map(id, leaves_of(result.output))), dict[str, torch.Tensor]()
     for place, parts in zip(result.ledger.changed, result.stored, strict=True):
         for key, part in parts.items():
-            if (
-                not place.is_hidden
-                and type(place.before.get(key)) in (int, float)
-                and part != place.before[key]
-            ):
+            if key in place.advanced():
                 raise ExportError(
                     f"Each call changes the number {place.name}[{key!r}], and an ONNX model would hold the "
                     "example's for ever. Make it a tensor."
@@ -186,9 +175,8 @@ def _tensor_names(value: Any, stem: str) -> Iterator[str]:
         yield from [stem or "output"] if isinstance(value, torch.Tensor) else []
         return
     for key, part in zip(getattr(value, "_fields", found[1]), found[1].values(), strict=True):
-        yield from _tensor_names(
-            part, f"{stem or 'output'}_{key}" if stem or not isinstance(key, str) else key
-        )
+        name = f"{stem or 'output'}_{key}" if stem or not isinstance(key, str) else key
+        yield from _tensor_names(part, name)
 
 
 def _unique(names: Iterator[str], taken: Sequence[str] = ()) -> list[str]:

@@ -85,9 +85,8 @@ def _window(
             raise ExportError("An ONNX pool's window cannot depend on the input's size")
         return lengths * (rank // len(lengths))
 
-    return Window(
-        per_axis(kernel), per_axis(stride or kernel), per_axis(padding), per_axis(dilation), ceil_mode
-    )
+    kernel, stride, padding, dilation = map(per_axis, (kernel, stride or kernel, padding, dilation))
+    return Window(kernel, stride, padding, dilation, ceil_mode)
 
 
 def _with_batch(x: Any, rank: int, pool: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:

@@ -62,11 +62,8 @@ class ConvertedCoverage:
         for name, node in nodes.items():
             # A note also lists a pad, which has a note of its own, and a batch norm, which is no node any more.
             linked = [link for link in notes[name].fused if link not in notes] if name in notes else []
-            record(
-                node,
-                kernel=name in covered,
-                fused=tuple(nodes[link].name for link in linked if link in nodes),
-            )
+            fused = tuple(nodes[link].name for link in linked if link in nodes)
+            record(node, kernel=name in covered, fused=fused)
         lowered = lower(planned, backend)
         for parameter in lowered.parameters():
             if 0 in parameter.stride():
@@ -75,9 +72,8 @@ class ConvertedCoverage:
 
 
 def _stored_notes(state: Mapping[str, Any], prefix: str) -> dict[str, StepNote]:
-    keys = (
-        key for key in map(str, state) if key.startswith(f"{prefix}region_") and key.endswith(DESCRIPTION)
-    )
+    start = f"{prefix}region_"
+    keys = (key for key in map(str, state) if key.startswith(start) and key.endswith(DESCRIPTION))
     return {name: note for key in keys for name, note in read_notes(read_json_tensor(state[key])).items()}
 
 

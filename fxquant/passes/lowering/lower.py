@@ -73,9 +73,8 @@ def _partition(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> 
     stages: dict[int, list[Node]] = defaultdict(list)
     last_effect = 0
     for node, sources in needs.items():
-        stage = max(
-            (stage_of[source] for source in (stage_of if node.op == "output" else sources)), default=0
-        )
+        earlier = stage_of if node.op == "output" else sources
+        stage = max((stage_of[source] for source in earlier), default=0)
         if facts(node).effect:
             stage = max(stage, last_effect)
         if _is_region(stage) != (node in units):

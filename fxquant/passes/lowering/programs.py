@@ -107,9 +107,7 @@ def build_region(
         channels_last=any(map(_is_channels_last, outputs)) and not any(map(_is_channels_last, inputs)),
     )
     notes = {unit.step.name: _note(unit, draft) for unit in units}
-    return Region(
-        program, draft.constants, notes, backend, lacking_ranges[0] if lacking_ranges else None, pool
-    )
+    return Region(program, draft.constants, notes, backend, next(iter(lacking_ranges), None), pool)
 
 
 def _format(node: Node, rounding: StaticRounding, constants: dict[str, torch.Tensor]) -> Quant:
@@ -127,11 +125,8 @@ def wrongly_channels_last(program: Program, inputs: Sequence[Node], outputs: Seq
     if not (program.channels_last or any(map(_is_channels_last, inputs))):
         return []
     images = (node for node in outputs if node.name in dataflow.image_values(program))
-    return [
-        node
-        for node in images
-        if len(shape_of(node)) in (4, 5) and not _is_channels_last(node) and _has_layouts(node)
-    ]
+    plain = (node for node in images if len(shape_of(node)) in (4, 5) and not _is_channels_last(node))
+    return list(filter(_has_layouts, plain))
 
 
 def _has_layouts(image: Node) -> bool:
@@ -149,9 +144,5 @@ def _note(unit: Unit, draft: Draft) -> StepNote:
     nodes = [call.node for call in (unit.call, *unit.fused)]
     known = facts(nodes[0])
     fused = (*draft.folded.get(unit.step.name, ()), *known.folded, *map(name_of, nodes[1:]))
-    return StepNote(
-        unit.call.op.name,
-        known.macs + known.other_macs,
-        fused,
-        tuple(note for node in nodes for note in facts(node).notes),
-    )
+    notes = tuple(note for node in nodes for note in facts(node).notes)
+    return StepNote(unit.call.op.name, known.macs + known.other_macs, fused, notes)

@@ -78,8 +78,7 @@ def _fold_zero_padding(draft: Draft) -> None:
     for step in draft.steps:
         pad = private.get(step.inputs[0]) if isinstance(step, Conv) else None
         if isinstance(step, Conv) and isinstance(pad, Pad) and _can_fold(pad, step, draft):
-            amounts = (*pad.amounts, *[0] * (2 * len(step.stride) - len(pad.amounts)))
-            pairs = reversed(list(zip(amounts[0::2], amounts[1::2], strict=True)))
+            pairs = [(0, 0)] * (len(step.stride) - len(pad.pairs)) + pad.pairs
             padding = tuple(
                 (_sum(a, c), _sum(b, d)) for (a, b), (c, d) in zip(pairs, step.padding, strict=True)
             )

@@ -7,14 +7,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.core.torch_private.graphs import shallow_module_copy
-from fxquant.graph.edits import (
-    PathChooser,
-    is_constant,
-    remove_dead_nodes,
-    remove_if_unused,
-    respell,
-    set_attribute,
-)
+from fxquant.graph import edits
 from fxquant.graph.facts import facts, record
 from fxquant.graph.model import Model
 from fxquant.graph.registry import calls_of, recognise
@@ -34,7 +27,7 @@ def update_layer_settings(model: Model) -> None:
 
 def simplify_ops(model: Model) -> None:
     """Let each op rewrite its own calls. Needs marked effects and recorded tensors."""
-    remove_dead_nodes(model.graph)
+    edits.remove_dead_nodes(model.graph)
     name_activations(model)
     name_rms_norms(model)
     for node in model.graph.nodes:
@@ -50,7 +43,7 @@ def give_layers_modules(model: Model) -> None:
     """
     pending: list[tuple[Node, nn.Module, Node, str]] = []
     called: set[object] = set()
-    calls = [call for call in calls_of(model.graph, LayerOp) if not is_constant(call["input"])]
+    calls = [call for call in calls_of(model.graph, LayerOp) if not edits.is_constant(call["input"])]
     per_scope = Counter(origin.path for call in calls if (origin := facts(call.node).origin))
     copies = []
     for call in calls:
@@ -66,15 +59,15 @@ def give_layers_modules(model: Model) -> None:
         weights = node.all_input_nodes
         node.args, node.kwargs = (source,), {}
         for weight in weights:
-            remove_if_unused(weight)
-    paths = PathChooser.around(model.graph)
+            edits.remove_if_unused(weight)
+    paths = edits.PathChooser.around(model.graph)
     for node, module, _, wanted in pending:
-        set_attribute(model, path := paths.choose(wanted), module)
-        respell(node, "call_module", path, *node.args)
+        edits.set_attribute(model, path := paths.choose(wanted), module)
+        edits.respell(node, "call_module", path, *node.args)
     for call in copies:
         own = shallow_module_copy(layer_call(call.node).module)
         call.node.target = paths.choose(str(call.node.target))
-        set_attribute(model, call.node.target, own)
+        edits.set_attribute(model, call.node.target, own)
 
 
 def _name_layer(node: Node, per_scope: Counter[str]) -> str:

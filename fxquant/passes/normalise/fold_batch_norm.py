@@ -1,6 +1,7 @@
 """Folds batch norms into the weights of the layers before them."""
 
 import torch
+from torch.fx import Node
 
 from fxquant.core.errors import InputError
 from fxquant.core.torch_private.graphs import shallow_module_copy
@@ -58,17 +59,19 @@ def _fold(model: Model, layer: LayerCall, norm: Call, scale: torch.Tensor, shift
     rows = (layer.op.rows(module) * scale[:, None]).to(dtype)
     bias = shift if module.bias is None else shift + module.bias.detach() * scale
     weight = torch.empty_like(module.weight).copy_(layer.op.weight_from_rows(module, rows))
-    set_attribute(
-        model, str(layer.node.target), set_weights(shallow_module_copy(module), weight, bias.to(dtype))
-    )
+    folded = set_weights(shallow_module_copy(module), weight, bias.to(dtype))
+    set_attribute(model, str(layer.node.target), folded)
     record(layer.node, folded=(*facts(layer.node).folded, name_of(norm.node)))
     if isinstance(layer.op, Linear) and isinstance(norm.op, BatchNorm):
         _insist_on_matrices(layer)
-    statistics = norm.node.all_input_nodes
-    bypass(norm.node, layer.node)
+    remove_norm(norm.node, layer.node)
+
+
+def remove_norm(norm: Node, layer: Node) -> None:
+    statistics = [node for node in norm.all_input_nodes if node is not layer]
+    bypass(norm, layer)
     for node in statistics:
-        if node is not layer.node:
-            remove_if_unused(node)
+        remove_if_unused(node)
 
 
 def _insist_on_matrices(layer: LayerCall) -> None:
@@ -76,9 +79,8 @@ def _insist_on_matrices(layer: LayerCall) -> None:
     source, graph = layer["input"], layer.node.graph
     if tensor_of(source) is None:
         with graph.inserting_before(layer.node):
-            layer.node.replace_input_with(
-                source, graph.call_function(require_matrix, (source, name_of(layer.node)))
-            )
+            checked = graph.call_function(require_matrix, (source, name_of(layer.node)))
+            layer.node.replace_input_with(source, checked)
     else:
         rely_on_ranks([source])
 

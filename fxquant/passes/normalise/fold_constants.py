@@ -7,14 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxquant.graph.edits import (
-    PathChooser,
-    constant_value,
-    module_of,
-    remove_if_unused,
-    respell,
-    set_attribute,
-)
+from fxquant.graph import edits
 from fxquant.graph.facts import facts, record, tensor_of
 from fxquant.graph.model import Model
 from fxquant.graph.registry import call_of
@@ -33,39 +26,34 @@ def fold_constants(model: Model) -> None:
         sources = node.all_input_nodes
         if node.op in ("placeholder", "output") or facts(node).effect or not set(sources) <= stored.keys():
             continue
-        module = module_of(node)
+        module = edits.module_of(node)
         own = _count(node) if node.op == "get_attr" else 0
         own += 0 if module is None else sum(parameter.numel() for parameter in module.parameters())
         if not any(map(_hands_over, node.users)):
             stored[node] = own + max((stored[source] for source in sources), default=0)
-    paths = PathChooser.around(model.graph)
+    paths = edits.PathChooser.around(model.graph)
     needed = [node for node in stored if node.op != "get_attr" and not node.users.keys() <= stored.keys()]
-    for node, value in zip(needed, constant_value(needed), strict=True):
+    for node, value in zip(needed, edits.constant_value(needed), strict=True):
         sources = node.all_input_nodes
         if isinstance(value, torch.Tensor) and _count(node) <= max(stored[node], _ALWAYS_STORED):
-            set_attribute(model, path := paths.choose(f"constants.{node.name}"), value.detach().clone())
+            edits.set_attribute(model, path := paths.choose(f"constants.{node.name}"), value.detach().clone())
             record(node, origin=None, macs=0, other_macs=0)
-            respell(node, "get_attr", path)
+            edits.respell(node, "get_attr", path)
         elif type(value) in (int, float, bool):
             for user in list(node.users):
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs),
-                    functools.partial(_replacing, node, value),
-                )
+                inline = functools.partial(_replacing, node, value)
+                user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), inline)
             if _reads_values(node):
                 # The number is now part of the code. This copy lets load_state_dict see that it differs.
-                set_attribute(
-                    model,
-                    path := paths.choose(f"{FIXED}.{node.name}"),
-                    torch.tensor(value, dtype=torch.float64),
-                )
+                path = paths.choose(f"{FIXED}.{node.name}")
+                edits.set_attribute(model, path, torch.tensor(value, dtype=torch.float64))
                 record(node, effect=True)
-                respell(node, "get_attr", path)
+                edits.respell(node, "get_attr", path)
             else:
                 model.graph.erase_node(node)
         for source in sources:
             if source not in needed:
-                remove_if_unused(source)
+                edits.remove_if_unused(source)
 
 
 def _reads_values(number: Node) -> bool:

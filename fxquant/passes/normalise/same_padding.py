@@ -45,19 +45,10 @@ def _rewrite_module(model: Model, call: Call, every_mode: bool) -> None:
         return
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
     call.node.args, call.node.kwargs = (_pad(call, amounts, mode),), {}
-    unpadded = CONVS[len(conv.kernel_size) - 1](
-        conv.in_channels,
-        conv.out_channels,
-        conv.kernel_size,
-        conv.stride,
-        0,
-        conv.dilation,
-        conv.groups,
-        device="meta",
-    )
-    set_attribute(
-        model, str(call.node.target), set_weights(unpadded, conv.weight, conv.bias).train(conv.training)
-    )
+    geometry = conv.kernel_size, conv.stride, 0, conv.dilation, conv.groups
+    unpadded = CONVS[len(conv.kernel_size) - 1](conv.in_channels, conv.out_channels, *geometry, device="meta")
+    set_weights(unpadded, conv.weight, conv.bias)
+    set_attribute(model, str(call.node.target), unpadded.train(conv.training))
 
 
 def _rewrite_function(call: Call) -> None:
@@ -75,11 +66,9 @@ def _rewrite_function(call: Call) -> None:
                 "Pass the dilation as plain numbers, or pad with F.pad."
             )
         amounts = _same(call, kernel, per_axis(call, "dilation", rank), (1,) * rank, "same")
-    function = getattr(F, f"conv{rank}d")
+    function, padded = getattr(F, f"conv{rank}d"), _pad(call, amounts, "constant")
     geometry = (call["stride"], 0, call["dilation"], call["groups"])
-    respell(
-        call.node, "call_function", function, _pad(call, amounts, "constant"), weight, call["bias"], *geometry
-    )
+    respell(call.node, "call_function", function, padded, weight, call["bias"], *geometry)
 
 
 def _proxy(node: Node) -> Proxy:

@@ -43,10 +43,8 @@ def balanced_values(layer: Any, rows: torch.Tensor, grid: WeightQParams) -> torc
 
 def _tap_likeness(layer: Any) -> torch.Tensor:
     """The assumed correlation between the inputs of any two taps."""
-    axes = [
-        torch.arange(size, device="cpu") * gap
-        for size, gap in zip(layer.kernel_size, layer.dilation, strict=True)
-    ]
+    geometry = zip(layer.kernel_size, layer.dilation, strict=True)
+    axes = [torch.arange(size, device="cpu") * gap for size, gap in geometry]
     places = torch.cartesian_prod(*axes).view(-1, len(axes))
     apart = (places[:, None] - places).float()
     if layer.transposed:

@@ -64,9 +64,8 @@ def decide_layers(
         else:
             layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
     readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
-    repeated = repeated_layers(
-        {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}
-    )
+    quantized = {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}
+    repeated = repeated_layers(quantized)
     for linked in linked_inputs(readers, repeated) if repeated else ():
         decider.choose_common_gains({name: readers[name] for name in linked})
     for point in plan.points:

@@ -81,9 +81,8 @@ class Channels:
         effect = _MOST_EFFECT * headroom * float((strength * peak).max())
         if not 0 < effect < math.inf:
             return self
-        return replace(
-            self, low=self.low.maximum(-effect / strength), high=self.high.minimum(effect / strength)
-        )
+        limit = effect / strength
+        return replace(self, low=self.low.maximum(-limit), high=self.high.minimum(limit))
 
     @property
     def width(self) -> torch.Tensor:

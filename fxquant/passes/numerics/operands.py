@@ -132,13 +132,9 @@ def _share_grids(decisions: Decisions, nodes: Mapping[str, Node]) -> None:
         source = decisions.roundings[earlier]
         for reader in source.point.readers.keys() & set(source.readers):
             later = decisions.roundings.get(source.point.readers[reader])
-            if (
-                later
-                and later.point.scheme == source.point.scheme
-                and later.gain is None
-                and source.gain is None
-                and _only_moves(nodes[later.point.value], reader)
-            ):
+            if not later or later.gain is not None or source.gain is not None:
+                continue
+            if later.point.scheme == source.point.scheme and _only_moves(nodes[later.point.value], reader):
                 decisions.roundings[later.point.name] = replace(later, qparams=source.qparams)
 
 

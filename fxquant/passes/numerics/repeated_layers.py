@@ -38,9 +38,8 @@ def repeated_layers(calls: Mapping[str, LayerCall]) -> list[list[str]]:
     for name, call in calls.items():
         weight, origin = call.module.weight, facts(call.node).origin
         place = weight.data_ptr() if uses[weight.data_ptr()] > 1 or origin is None else origin.path
-        suspects[
-            place, weight.shape, call.op.groups(call.module), call.op.transposed_groups(call.module)
-        ].append(name)
+        layout = weight.shape, call.op.groups(call.module), call.op.transposed_groups(call.module)
+        suspects[place, layout].append(name)
     groups = defaultdict(list)
     for key, names in suspects.items():
         for name in names if len(names) > 1 else ():

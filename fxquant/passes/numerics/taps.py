@@ -17,9 +17,8 @@ def tap_sources(layer: Any, inputs: Sequence[int], outputs: Sequence[int]) -> li
     sources = []
     for axis in range(-len(getattr(layer, "kernel_size", ())), 0):
         output, stride = torch.arange(outputs[axis], device="cpu")[:, None], layer.stride[axis]
-        offset = (
-            torch.arange(layer.kernel_size[axis], device="cpu") * layer.dilation[axis] - layer.padding[axis]
-        )
+        taps = torch.arange(layer.kernel_size[axis], device="cpu")
+        offset = taps * layer.dilation[axis] - layer.padding[axis]
         if layer.transposed:
             index = torch.where((output - offset) % stride == 0, (output - offset) // stride, OUTSIDE)
         else:

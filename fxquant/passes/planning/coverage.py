@@ -49,23 +49,15 @@ class Skeleton:
             for node in nodes
             if node.op == "get_attr" or (node.op == "call_module" and recognise(node))
         }
-        tensors = [
-            x
-            for part in used.values()
-            for x in (part.parameters() if isinstance(part, nn.Module) else [part])
-        ]
-        hollow = {id(x): _hollow(x) for x in tensors if isinstance(x, nn.Parameter)}
+        parts = (part.parameters() if isinstance(part, nn.Module) else [part] for part in used.values())
+        hollow = {id(x): _hollow(x) for tensors in parts for x in tensors if isinstance(x, nn.Parameter)}
         return cls(FrozenGraph.of(model.graph), copy.deepcopy(used, hollow))
 
     def around(self, model: Model, is_own: Callable[[str], bool]) -> Model:
         """The float graph, with the attributes of `model` where this has none, or where `is_own` says so."""
         graph = self.graph.thawed()
-        attributes = {
-            path: self.attributes[path]
-            if path in self.attributes and not is_own(path)
-            else attribute(model, path)
-            for path in named_paths(graph)
-        }
+        kept = {path: value for path, value in self.attributes.items() if not is_own(path)}
+        attributes = {p: kept[p] if p in kept else attribute(model, p) for p in named_paths(graph)}
         return Model.build(graph, attributes, {STAGE.key: "float"}, training=False)
 
 
@@ -102,10 +94,8 @@ class PreparedCoverage:
                     f"The state is damaged: {error}. Nothing was changed. Save it again."
                 ) from None
         else:  # The user's own ops may have been registered then, or not yet.
-            choices = [
-                frozenset(name for name, built_in in self.additions.items() if not built_in),
-                frozenset(),
-            ]
+            users = frozenset(name for name, built_in in self.additions.items() if not built_in)
+            choices = [users, frozenset()]
         planned = self.skeleton.around(model, lambda path: False)
         for covered in choices:
             plan = make_plan(planned, self.schemes, self.additions.keys() - covered)

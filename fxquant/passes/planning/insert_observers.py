@@ -54,7 +54,6 @@ def weights_fingerprint(model: nn.Module) -> str:
     checksum = 0
     for tensor in model.state_dict().values():
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.numel():
-            checksum = zlib.crc32(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum
-            )
+            data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            checksum = zlib.crc32(data, checksum)
     return f"{checksum:08x}"

@@ -111,9 +111,9 @@ def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> st
     if call.op.starts_region and scheme.weight_bits is None:
         return "its config leaves the weight in float"
     if not is_float32(node):
-        return (
-            "its result is not a float32 tensor" if tensor_of(node) else refusal(call) or "it gives no tensor"
-        )
+        if tensor_of(node):
+            return "its result is not a float32 tensor"
+        return refusal(call) or "it gives no tensor"
     return "it is a constant" if is_constant(node) else refusal(call)
 
 
@@ -151,9 +151,8 @@ def _match_groups(calls: Mapping[Node, KernelCall], layers: Mapping[Node, Scheme
 
     # A norm that is still here was not folded; its link is there only to say why.
     norm = replace(NORM, objection=lambda match, call: NORM.objection(match, call) or "it trains separately")
-    chains: dict[Node, tuple[Link, ...]] = dict.fromkeys(
-        layers, (norm, if_free(RESIDUAL), if_free(ACTIVATION))
-    )
+    after_layer = norm, if_free(RESIDUAL), if_free(ACTIVATION)
+    chains: dict[Node, tuple[Link, ...]] = dict.fromkeys(layers, after_layer)
     chains |= {node: (if_free(ACTIVATION),) for node, call in calls.items() if call.op.fuses_activation}
     matches = {}
     for root, links in chains.items():

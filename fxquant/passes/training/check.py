@@ -112,10 +112,8 @@ def _comparisons(
     actual: _Step, expected: _Step, names: Mapping[str, str], plain_weights: bool
 ) -> Iterator[tuple[str, dict[Any, tuple[Any, Any]]]]:
     yield "the output", dict(enumerate(zip(actual.outputs, expected.outputs, strict=False)))
-    yield (
-        "the input's gradient",
-        dict(enumerate(zip(actual.input_gradients, expected.input_gradients, strict=True))),
-    )
+    gradients = zip(actual.input_gradients, expected.input_gradients, strict=True)
+    yield "the input's gradient", dict(enumerate(gradients))
     if not plain_weights:
         return
     shared = {name: own for name, own in names.items() if name in expected.gradients}
@@ -123,11 +121,8 @@ def _comparisons(
     # What was transposed or cut up for a layer has the same elements, in another order.
     rest = _total(actual.gradients, set(shared.values())), _total(expected.gradients, set(shared))
     yield "the gradient of {}", pairs | {"a weight": rest}
-    kept = names.keys() & expected.state.keys()
-    yield (
-        "{} after the call",
-        {name: (actual.state[names[name]], expected.state[name]) for name in sorted(kept)},
-    )
+    kept = sorted(names.keys() & expected.state.keys())
+    yield "{} after the call", {name: (actual.state[names[name]], expected.state[name]) for name in kept}
 
 
 def _total(gradients: Mapping[str, torch.Tensor | None], but: set[str]) -> torch.Tensor:

@@ -22,17 +22,18 @@ from fxquant.graph.facts import facts, inherit, name_of, record, shape_of, tenso
 from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.model import Model
 from fxquant.graph.modes import MODE_GRAPHS, ModeGraph
-from fxquant.graph.registry import Call, calls_of, recognise
+from fxquant.graph.registry import Call, call_of, calls_of, recognise
 from fxquant.graph.training_state import TRAINING_ONLY
 from fxquant.nn.gradients import pause_gradients, resume_gradients
 from fxquant.nn.qat import FunctionalNorm, TrainingLayer
 from fxquant.observers.fake_quant import FakeQuantSite
 from fxquant.ops.layer import LayerOp
 from fxquant.ops.norms import BatchNorm
+from fxquant.passes.normalise.fold_batch_norm import remove_norm
 from fxquant.passes.planning.insert_observers import interpose
 from fxquant.passes.prepare import normalise
 from fxquant.passes.training.modes import Counterparts
-from fxquant.passes.training.prepare import NORM_TENSORS, remove_norm
+from fxquant.passes.training.prepare import NORM_TENSORS
 
 _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
@@ -69,11 +70,7 @@ class TrainingGraphs:
         layers = {name_of(node): node for node in self.model.graph.nodes if _is_layer(node)}
         nodes = [call.node for call in calls_of(graph, LayerOp)]
         planned_as = {node: layers[name_of(node)] for node in nodes if name_of(node) in layers}
-        norms = {
-            planned: (node, _norm_after(node))
-            for node, planned in planned_as.items()
-            if facts(planned).folded
-        }
+        norms = {own: (node, _norm_after(node)) for node, own in planned_as.items() if facts(own).folded}
         for planned, (layer, norm) in norms.items():
             self._fold(norm, target_of(planned))
             remove_norm(norm.node, layer)
@@ -84,9 +81,8 @@ class TrainingGraphs:
         for norm in separate:
             following |= self._call_as_module(norm)
         self._insert_sites(graph, planned_as)
-        self.entries.append(
-            _Entry(graph, training, _assumed(found.modes, following | set(found.sets)), found.sets)
-        )
+        assumes = _assumed(found.modes, following | set(found.sets))
+        self.entries.append(_Entry(graph, training, assumes, found.sets))
 
     def fits(self, modes: Mapping[str, bool]) -> bool:
         return any(entry.assumes.items() <= modes.items() for entry in self.entries)
@@ -179,9 +175,8 @@ class TrainingGraphs:
         by_name = {name_of(node): node for node in graph.nodes}
         for site in [node for node in self.model.graph.nodes if isinstance(module_of(node), FakeQuantSite)]:
             readers = [by_name[name_of(user)] for user in site.users if name_of(user) in by_name]
-            for value in dict.fromkeys(
-                reader.all_input_nodes[0] for reader in readers if reader in planned_as
-            ):
+            values = (reader.all_input_nodes[0] for reader in readers if reader in planned_as)
+            for value in dict.fromkeys(values):
                 sharing = [reader for reader in readers if value in reader.all_input_nodes]
                 interpose(graph, str(site.target), name_of(site), value, sharing)
 
@@ -196,10 +191,8 @@ def _naming_nodes(graph: Graph) -> list[Node]:
 
 
 def _is_layer(node: Node) -> bool:
-    call = recognise(node)
-    return isinstance(module_of(node), TrainingLayer) or bool(
-        call and call.module and isinstance(call.op, LayerOp)
-    )
+    call = call_of(node, LayerOp)
+    return isinstance(module_of(node), TrainingLayer) or bool(call and call.module)
 
 
 def _shield_gradients(graph: Graph) -> None:
@@ -244,12 +237,8 @@ def _norm_like(norm: Call, holder: nn.Module) -> nn.Module:
     """A plain batch norm around what `holder` holds. Training scripts look for norms by their class."""
     shape, mean = shape_of(norm.node), holder.get_buffer("running_mean")
     module = _NORMS[len(shape)](shape[1], norm["eps"], norm["momentum"], affine=False, device=mean.device)
-    parts = (
-        holder.named_parameters(recurse=False),
-        holder.named_buffers(recurse=False),
-        holder.named_children(),
-    )
-    for name, part in (pair for pairs in parts for pair in pairs):
+    tensors = (*holder.named_parameters(recurse=False), *holder.named_buffers(recurse=False))
+    for name, part in (*tensors, *holder.named_children()):
         set_attribute(module, name, part)
     module.affine = module.weight is not None
     return module

@@ -7,12 +7,11 @@ graphs for other modes.
 from dataclasses import replace
 
 from torch import nn
-from torch.fx import Node
 
 from fxquant.capture import Captured
 from fxquant.config.qat import get_default_qat_qconfig
 from fxquant.config.scheme import Scheme
-from fxquant.graph.edits import bypass, remove_if_unused, set_attribute, target_of
+from fxquant.graph.edits import set_attribute, target_of
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.matcher import match_chain
 from fxquant.graph.meta import TRAINS
@@ -22,6 +21,7 @@ from fxquant.nn.qat import FunctionalNorm, TrainingLayer
 from fxquant.nn.rounding import DynamicRounding
 from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer
 from fxquant.ops.layer import LayerCall, layer_call
+from fxquant.passes.normalise.fold_batch_norm import remove_norm
 from fxquant.passes.planning.coverage import PreparedCoverage
 from fxquant.passes.planning.float_layers import warn_of_float_layers
 from fxquant.passes.planning.insert_observers import insert_observers
@@ -92,22 +92,14 @@ def _norm_module(norm: Call) -> nn.Module | None:
     return FunctionalNorm(tensors, norm["eps"], norm["momentum"], origin.path if origin else "")
 
 
-def remove_norm(norm: Node, layer: Node) -> None:
-    statistics = [node for node in norm.all_input_nodes if node is not layer]
-    bypass(norm, layer)
-    for node in statistics:
-        remove_if_unused(node)
-
-
 def _training_layer(call: LayerCall, scheme: Scheme, norm: nn.Module | None) -> TrainingLayer:
     op, module = call.op, call.module
     weight = fake_quantizer(scheme.weight).to(module.weight.device)
     for part in weight.modules():  # weights are rounded as rows, one per output channel
         if hasattr(part, "ch_axis"):
             part.ch_axis = 0
-    dynamic = (
-        DynamicRounding(op.channel_axis(module), scheme.input_qmax) if scheme.mode == "dynamic" else None
-    )
+    is_dynamic = scheme.mode == "dynamic"
+    dynamic = DynamicRounding(op.channel_axis(module), scheme.input_qmax) if is_dynamic else None
     layer = TrainingLayer(module, op.transposed_groups(module), weight, norm, dynamic)
     layer.rounded_weight()  # gives the per-channel buffers their shapes before DDP or a checkpoint sees them
     return layer
