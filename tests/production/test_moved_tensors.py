@@ -87,10 +87,10 @@ def test_constants_may_move_while_the_first_call_packs_them():
     run_python(
         MOVES
         + """
-        from fxquant.backends.cpu.kernels import layer
+        from fxquant.backends.cpu.layers import problem
         x = image(64)
         original = converted_on(nn.Sequential(conv(64, 64)).eval(), (x,), backend="native")
-        quantized, read = copy.deepcopy(original), layer.filters_of
+        quantized, read = copy.deepcopy(original), problem.filters_of
 
         def read_then_move(step, weights):
             address = weights.data_ptr()
@@ -99,7 +99,7 @@ def test_constants_may_move_while_the_first_call_packs_them():
             return read(step, weights)
 
         expected = original(x)
-        with mock.patch.object(layer, "filters_of", side_effect=read_then_move) as packing:
+        with mock.patch.object(problem, "filters_of", side_effect=read_then_move) as packing:
             assert torch.equal(quantized(x), expected) and packing.called
         """,
         **UNMAP_WHEN_FREED,
