@@ -3,6 +3,8 @@
 import ctypes
 import importlib.metadata
 import platform
+import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,3 +62,16 @@ def int8_peak(threads: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
         best = min(seconds(lambda: list(pool.map(spin, range(threads)))) for _ in range(7))
     return threads * _REPEATS * _SUMS * target.lanes * (4 if target.byte_products else 2) / best
+
+
+def growth_megabytes(call: Callable[[], object]) -> float:
+    """How far the process grows during the call, at its peak. Linux only."""
+
+    def peak() -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
+    before = peak()
+    call()
+    return peak() - before

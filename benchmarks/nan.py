@@ -6,19 +6,16 @@ Memory is how far the process grows during its first call at that size. Linux on
 """
 
 import argparse
-import ctypes
 import functools
 import math
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import fxquant
-from benchmarks import architectures, timing
+from benchmarks import architectures, machine, timing
 from benchmarks.models import MAIN
 
 
@@ -49,17 +46,6 @@ def _spoilt(shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
     return {"one NaN": one, "many": many, "1 sample of 4": batch}
 
 
-def _growth_megabytes(call: Callable[[], object]) -> float:
-    def peak() -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = peak()
-    call()
-    return peak() - before
-
-
 def _cpu_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     least = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
@@ -85,7 +71,7 @@ def report(name: str, mode: str, measure: Callable[..., dict[str, float]], round
             "float": functools.partial(model, x),
             "clean": functools.partial(quantized, x.nan_to_num()),
         }
-        memory = [_growth_megabytes(calls[kind]) for kind in ("NaN", "float")]
+        memory = [machine.growth_megabytes(calls[kind]) for kind in ("NaN", "float")]
         as_float = torch.equal(quantized(x).isnan(), model(x).isnan())
         seconds = measure(calls, rounds)
         print(

@@ -7,6 +7,8 @@ from fxquant.accuracy.compensation import compensate_rounding
 from fxquant.accuracy.input_passes import equalise_channels, search_ranges, smooth_activations
 from fxquant.api.calibration import calibrate
 from fxquant.api.conversion import convert_fx, convert_to_reference_fx, lower_fx
+from fxquant.api.eager import convert, prepare, prepare_qat, quantize_dynamic
+from fxquant.api.fusion import fuse_modules, fuse_modules_qat
 from fxquant.api.one_call import measure_layers, quantize
 from fxquant.api.preparation import fuse_fx, prepare_fx, prepare_qat_fx, rewrite_same_padding
 from fxquant.api.tuning import tune
@@ -17,6 +19,7 @@ from fxquant.debug.dump import dump_graph
 from fxquant.debug.profile import profile
 from fxquant.debug.report import report
 from fxquant.debug.summary import summary
+from fxquant.eager.modules import DeQuantStub, QuantStub, QuantWrapper
 from fxquant.io.mapping_file import load_qconfig_mapping, save_qconfig_mapping
 from fxquant.io.observer_merge import merge_observer_states, sync_observers
 from fxquant.io.observer_state import (
@@ -32,6 +35,7 @@ from fxquant.observers import *
 
 __all__ = [
     "ConvertCustomConfig",
+    "DeQuantStub",
     "FakeQuantize",
     "FixedQParamsFakeQuantize",
     "FixedQParamsObserver",
@@ -51,12 +55,15 @@ __all__ = [
     "PrepareCustomConfig",
     "QConfig",
     "QConfigMapping",
+    "QuantStub",
     "QuantType",
+    "QuantWrapper",
     "RecordingObserver",
     "ReuseInputObserver",
     "calibrate",
     "compare",
     "compensate_rounding",
+    "convert",
     "convert_fx",
     "convert_to_reference_fx",
     "default_activation_only_qconfig",
@@ -97,6 +104,8 @@ __all__ = [
     "float_qparams_weight_only_qconfig_4bit",
     "freeze_bn_stats",
     "fuse_fx",
+    "fuse_modules",
+    "fuse_modules_qat",
     "get_default_qat_qconfig",
     "get_default_qat_qconfig_mapping",
     "get_default_qconfig",
@@ -112,10 +121,13 @@ __all__ = [
     "nn",
     "per_channel_dynamic_qconfig",
     "per_channel_weight_observer_range_neg_127_to_127",
+    "prepare",
     "prepare_fx",
+    "prepare_qat",
     "prepare_qat_fx",
     "profile",
     "quantize",
+    "quantize_dynamic",
     "report",
     "rewrite_same_padding",
     "save",

@@ -181,7 +181,7 @@ def test_awkward_layer_names_stay_text():
         (lambda: fxquant.convert_fx(TinyResNet()), "prepare_fx"),
         (lambda: fxquant.lower_fx(prepared_on(conv(), (image(),))), "convert_to_reference_fx"),
         (lambda: fxquant.prepare_fx(conv(), None, (image(5),)), "fails on the example"),
-        (lambda: fxquant.prepare_fx(conv().half(), None, (image().half(),)), r"model\.float\(\)"),
+        (lambda: fxquant.prepare_fx(conv().double(), None, (image().double(),)), r"model\.float\(\)"),
         (lambda: fxquant.quantize(conv(), []), "empty"),
         (lambda: converted_on(conv(), (image(),), backend="cuda"), "portable"),
         (lambda: fxquant.calibrate(prepared_on(conv(), (image(),)), [image(), image(5)]), "batch 1"),

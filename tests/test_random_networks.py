@@ -1,12 +1,14 @@
 """Float, prepared, reference, portable, native and reloaded models agree on random networks.
 
-For a long run: python -m tests.test_random_networks --minutes 30 --seed 1000
+For a long run: python -m tests.test_random_networks --minutes 30 --seed 1000 [--kept]
 """
 
 import argparse
+import copy
 import faulthandler
 import itertools
 import pickle
+import random
 import sys
 import tempfile
 import time
@@ -20,9 +22,11 @@ import torch
 import fxquant
 from tests.support.checks import sqnr
 from tests.support.random_nets import RandomNet, channels_last
+from tests.support.random_programs import RandomProgram, random_call, random_edit
 from tests.support.strict import no_fallback  # noqa: F401
 
 QUICK_SEEDS = 25
+QUICK_PROGRAMS = 8
 
 
 def run(model, x):
@@ -80,6 +84,42 @@ def check_network(seed, folder):
         torch.testing.assert_close(in_native, in_portable, rtol=0, atol=0, equal_nan=True)
 
 
+def check_program(seed, folder):
+    """A model that keeps its class follows float, and its graphs follow its own code, through calls and edits."""
+    dice, source, model = random.Random(seed), RandomProgram(seed), RandomProgram(seed)
+    mode = dice.choice(["auto", "auto", "static", "dynamic", "weight_only"])
+    prepared = fxquant.prepare(model, qconfig_mapping=fxquant.get_default_qconfig_mapping(mode=mode))
+    for _ in range(8):
+        call = random_call(source, dice)
+        torch.testing.assert_close(answer(prepared, call), answer(model, call), rtol=1e-4, atol=1e-4)
+    with warnings.catch_warnings(action="ignore", category=fxquant.FxQuantWarning):
+        fused, unfused = fxquant.convert(prepared), fxquant.convert(prepared, graphs=False)
+
+    def check(call):
+        in_float, in_layers, in_graphs = (answer(each, call) for each in (model, unfused, fused))
+        assert_near([in_float], [in_layers], 10)
+        assert_near([in_layers], [in_graphs], 20)
+
+    check(random_call(source, dice))
+    fxquant.save(fused, folder / "model.fxq")
+    loaded = fxquant.load(folder / "model.fxq", into=RandomProgram(seed))
+    for ours, theirs in zip(loaded.stages, fused.stages, strict=True):
+        ours.calls = theirs.calls  # a file holds tensors, and no other attributes
+    fused = dice.choice([fused, fused, loaded, copy.deepcopy(fused)])
+    for _ in range(8):
+        if dice.random() < 0.5:
+            edit = random_edit(dice, len(model.stages))
+            for each in (model, unfused, fused):
+                edit(each)
+        check(random_call(source, dice))
+
+
+def answer(program, call):
+    with torch.no_grad():
+        result = program(call[0].clone(), **call[1])
+    return result["y"] if call[1].get("as_dict") else result
+
+
 def depends_on_layout(model, x):
     """It does if it writes to a result of `contiguous()`, which is a copy in only one of the layouts."""
     pairs = zip(run(model, x.contiguous()), run(model, channels_last(x)), strict=True)
@@ -101,10 +141,16 @@ def test_every_stage_agrees(seed, tmp_path):
     check_network(seed, tmp_path)
 
 
+@pytest.mark.parametrize("seed", range(QUICK_PROGRAMS))
+def test_a_model_that_keeps_its_class_follows_its_own_code(seed, tmp_path):
+    check_program(seed, tmp_path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=0, help="how long to go on (default: one network)")
     parser.add_argument("--seed", type=int, default=QUICK_SEEDS, help="that of the first network")
+    parser.add_argument("--kept", action="store_true", help="use prepare and convert, on whole programs")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     faulthandler.enable()
@@ -113,7 +159,7 @@ def main():
         for seed in itertools.count(options.seed):
             print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # shows which one crashed or hung
             try:
-                check_network(seed, Path(folder))
+                (check_program if options.kept else check_network)(seed, Path(folder))
             except Exception:
                 faults.append(seed)
                 print(f"Seed {seed} failed:\n{traceback.format_exc()}", flush=True)

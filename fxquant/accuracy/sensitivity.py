@@ -32,9 +32,7 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
     plan, nodes = PLAN.of(prepared), {node.name: node for node in model.graph.nodes}
     decisions = decide_layers(plan, nodes, sites)
     roundings = {name: rounding for rounding in decisions.roundings.values() for name in rounding.readers}
-    samples = _first_samples(model, calls)
-    expected = _outputs(model, samples)
-    suspects = []
+    measured, suspects = error_from(model, calls), []
     for name, choice in shown(decisions.layers.items()):
         if choice.mode == "float":
             continue
@@ -47,9 +45,16 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
             rounding = DynamicRounding(axis, scheme.input_qmax, choice.input_gain)
         hook = functools.partial(_quantized, rounding, reference_layer(call, scheme, choice))
         with call.module.register_forward_hook(hook, with_kwargs=True):
-            error = sum(map(_noise_share, expected, _outputs(model, samples))) / max(len(expected), 1)
+            error = measured()
         suspects.append(Suspect(name_of(call.node), error, facts(call.node).macs, choice.mode == "static"))
     return suspects
+
+
+def error_from(model: nn.Module, calls: Iterable[Arguments]) -> Callable[[], float]:
+    """A function that says how far the outputs on the first few samples are from what they are now."""
+    samples = _first_samples(model, calls)
+    expected = _outputs(model, samples)
+    return lambda: sum(map(_noise_share, expected, _outputs(model, samples))) / max(len(expected), 1)
 
 
 def _quantized(rounding: nn.Module, layer: nn.Module, _: nn.Module, args: Any, kwargs: Any, __: Any) -> Any:

@@ -83,8 +83,8 @@ class Trial:
         return float((error * self.column_power(len(error))).sum())
 
     def _rounded_weight(self, choice: LayerChoice, scaled: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
-        if choice.rounded is not None:
-            values, grid = choice.rounded
+        values, grid = choice.rounded or (None, None)
+        if values is not None and grid is not None:
             return grid.dequantize(values)[self._chosen]
         if self.layer.scheme.tunable:
             rows = scaled.flatten(0, 1)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.api.checks import check_stage
+from fxquant.api.eager import is_prepared
 from fxquant.capture.batches import Arguments, ToInputs, calls_from, count_of, iterate
 from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
@@ -31,7 +32,8 @@ def calibrate(
     """
     from tqdm.auto import tqdm
 
-    check_stage(prepared, "prepared", "calibrate")
+    if not is_prepared(prepared):
+        check_stage(prepared, "prepared", "calibrate")
     total = count_of(batches)
     items: Iterable[Any] = tqdm(iterate(batches), "Calibrating", total, disable=not progress, unit="batch")
     calls: Iterator[tuple[int, Arguments]] = enumerate(calls_from(prepared, items, to_inputs))

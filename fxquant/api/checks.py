@@ -1,7 +1,5 @@
 """What the public calls ask of the models that they are given."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 
 from fxquant.core.errors import ConfigError, warn
 from fxquant.core.torch_private.graphs import BatchNormBase, DropoutBase, has_forward_hooks
+from fxquant.eager.layers.marked import quantizers_in
 from fxquant.graph.edits import module_of
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
@@ -16,29 +15,21 @@ from fxquant.graph.model import Model
 _MADE_BY = {"prepared": "prepare_fx", "reference": "convert_to_reference_fx", "lowered": "convert_fx"}
 
 
-@contextlib.contextmanager
-def ordinary_tensors() -> Iterator[None]:
-    """Tensors made in inference mode don't count their writes, and cannot be updated outside it.
-
-    Under autocast the example would make every layer look like one of half precision.
-    """
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
-
-
 def check_module(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
     if isinstance(model, Model) and model.stage != "float":
         raise ConfigError(f"This model came from {_MADE_BY[model.stage]} already. Pass the float model.")
+    if quantizers := quantizers_in(model):
+        raise ConfigError(f"{quantizers[0].name} is prepared or converted already. Pass the float model.")
     return model
 
 
-def check_float_model(model: Any) -> None:
+def check_float_model(model: Any, also: tuple[torch.dtype, ...] = ()) -> None:
     for name, parameter in check_module(model).named_parameters():
         if parameter.is_meta:
             raise ConfigError(f"{name} is on the meta device, so it has no values. Load the weights first.")
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+        if parameter.is_floating_point() and parameter.dtype not in (torch.float32, *also):
             raise ConfigError(
                 f"{name} is {parameter.dtype}, and int8 kernels take and give float32. "
                 "Call model.float() first, and pass float32 inputs."

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxquant.api.checks import check_stage, ordinary_tensors, warn_of_hooks
+from fxquant.api.checks import check_stage, warn_of_hooks
 from fxquant.backends.executor import check_backend
 from fxquant.config.options import convert_options
 from fxquant.graph.edits import module_of
+from fxquant.graph.example import ordinary_tensors
 from fxquant.graph.facts import name_of
 from fxquant.graph.meta import MODULE_PATHS, PRESERVED, TRAINS
 from fxquant.graph.model import COVERAGE

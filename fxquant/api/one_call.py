@@ -1,21 +1,28 @@
 """From a float model and data to an int8 model."""
 
-from collections.abc import Iterable
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
 
+from fxquant.accuracy.kept import measure_kept
 from fxquant.accuracy.recipe import refine
 from fxquant.accuracy.refinement import Recorder, Refinement
 from fxquant.api.calibration import calibrate
-from fxquant.api.checks import check_module, check_stage, ordinary_tensors
+from fxquant.api.checks import check_module, check_stage
 from fxquant.api.conversion import convert_fx
+from fxquant.api.eager import convert, is_prepared, prepare
 from fxquant.api.preparation import prepare_fx
 from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import Batches, ToInputs, as_arguments, calls_from, guess_arguments
 from fxquant.config import get_default_qconfig_mapping
-from fxquant.core.errors import ConfigError
+from fxquant.core.errors import CaptureError, ConfigError, InputError
+from fxquant.eager.conversion import copy_statistics
+from fxquant.eager.settings import settings_of
+from fxquant.graph.example import ordinary_tensors
 from fxquant.graph.meta import TRAINS
 from fxquant.passes.planning.plan import PLAN
 
@@ -30,10 +37,11 @@ def quantize(
     to_inputs: ToInputs | None = None,
     backend: str = "auto",
     progress: bool = True,
-) -> GraphModule:
+) -> Any:
     """Prepare, calibrate and convert in one call. The first batch is the example.
 
     `recipe="accurate"` also fits gains, ranges and the weights' rounding to the batches, which takes longer.
+    The result is a graph. A model that no single graph can stand for keeps its class instead, as with `prepare`.
     """
     if recipe not in ("default", "accurate"):
         raise ConfigError(f'There is no recipe {recipe!r}. Use "default" or "accurate".')
@@ -45,19 +53,62 @@ def quantize(
             f"get_default_qconfig_mapping(mode={mode!r})."
         )
     check_backend(backend)  # so that a slip does not show only after a long calibration
+    options: Any = {"recipe": recipe, "to_inputs": to_inputs, "backend": backend, "progress": progress}
     items = Batches(batches)
-    prepared = prepare_on(model, items.first, qconfig_mapping, to_inputs)
+    try:
+        prepared = prepare_on(model, items.first, qconfig_mapping, to_inputs)
+    except CaptureError:
+        return _quantize_layers(model, items, qconfig_mapping, **options)
+    try:
+        return convert_fx(_fitted(prepared, items, recipe, to_inputs, progress), backend=backend)
+    except InputError:  # as when a later batch takes another branch than the first
+        if isinstance(batches, Iterator):
+            raise
+    return _quantize_layers(model, batches, qconfig_mapping, **options)
+
+
+def quantize_graph(
+    model: nn.Module, batches: Iterable[Any], mapping: Any, recipe: str = "default", progress: bool = False
+) -> GraphModule:
+    """`quantize`, for a result that has to stand without the model's code."""
+    items, mapping = Batches(batches), mapping or get_default_qconfig_mapping()
+    return convert_fx(_fitted(prepare_on(model, items.first, mapping, None), items, recipe, None, progress))
+
+
+def _fitted(prepared: Any, items: Any, recipe: str, to_inputs: ToInputs | None, progress: bool) -> Any:
     if recipe == "accurate":
         refinement = measure_layers(prepared, items, to_inputs=to_inputs, progress=progress)
         with ordinary_tensors():
             refine(refinement)
-        prepared = refinement.model
-    elif PLAN.of(prepared).points:
+        return refinement.model
+    if is_prepared(prepared) or PLAN.of(prepared).points:
         calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
     elif to_inputs is None:
-        # This warns of an input that is left out, as calibration would.
-        next(calls_from(prepared, [items.first]))
-    return convert_fx(prepared, backend=backend)
+        next(
+            calls_from(prepared, [items.first])
+        )  # it warns of an input that is left out, as calibration would
+    return prepared
+
+
+def _quantize_layers(
+    model: nn.Module,
+    items: Any,
+    mapping: Any,
+    recipe: str,
+    to_inputs: ToInputs | None,
+    backend: str,
+    progress: bool,
+) -> Any:
+    calibrated = _fitted(prepare(model, qconfig_mapping=mapping), items, recipe, to_inputs, progress)
+    return convert_afresh(model, calibrated, mapping, backend)
+
+
+def convert_afresh(model: nn.Module, calibrated: nn.Module, mapping: Any, backend: str) -> Any:
+    """`model` with the statistics of `calibrated`, but without the state that calibration's calls left there."""
+    with warnings.catch_warnings(action="ignore"):  # the user has had them
+        fresh = prepare(model, qconfig_mapping=mapping)
+    copy_statistics(calibrated, fresh)
+    return convert(fresh, inplace=True, backend=backend)
 
 
 def prepare_on(model: nn.Module, batch: Any, qconfig_mapping: Any, to_inputs: ToInputs | None) -> GraphModule:
@@ -77,10 +128,16 @@ def measure_layers(
 
     Give the result to any of those passes, and then its `model` to `convert_fx`.
     """
-    prepared = check_stage(prepared, "prepared", "measure_layers")
-    if TRAINS.get(prepared):
-        raise ConfigError("measure_layers needs a model from prepare_fx, not one from prepare_qat_fx.")
+    settings = settings_of(prepared)
+    if TRAINS.get(prepared) or (settings and settings.trains):
+        raise ConfigError(
+            "measure_layers needs a model from prepare_fx or prepare, not one from prepare_qat_fx."
+        )
     with ordinary_tensors():
+        if is_prepared(prepared):
+            run = functools.partial(calibrate, prepared, batches, to_inputs=to_inputs, progress=progress)
+            return measure_kept(prepared, run, progress)
+        prepared = check_stage(prepared, "prepared", "measure_layers")
         recorder = Recorder(prepared)
         with recorder.recording():
             calibrate(prepared, batches, to_inputs=to_inputs, progress=progress)

@@ -6,12 +6,14 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from fxquant.api.checks import check_float_model, check_module, ordinary_tensors, warn_if_training
+from fxquant.api.checks import check_float_model, check_module, warn_if_training
 from fxquant.api.preserved import preserve
 from fxquant.capture import capture
 from fxquant.capture.batches import CALL_FORM, Arguments, CallForm, as_arguments, guess_arguments
 from fxquant.capture.copies import unwrapped
+from fxquant.capture.half import HALF, capture_widened, is_half
 from fxquant.config.options import PrepareOptions, fuse_options, prepare_options
+from fxquant.graph.example import ordinary_tensors
 from fxquant.graph.meta import MODULE_PATHS
 from fxquant.graph.model import Model
 from fxquant.graph.watch import after_pass
@@ -38,16 +40,16 @@ def prepare_fx(
 
     `qconfig_mapping=None` is the default mapping. `example_inputs` is a tuple of positional arguments.
     """
-    check_float_model(model)
+    check_float_model(model, HALF)
     warn_if_training(model)
     options = prepare_options(
         unwrapped(model), qconfig_mapping, prepare_custom_config, _equalization_config, backend_config
     )
     example, rules = _example(model, example_inputs, example_kwargs), Rules.of(options, model)
     with ordinary_tensors():
-        captured = capture(
-            model, *example, frontend=frontend, dynamic_shapes=dynamic_shapes, is_opaque=options.is_opaque
-        )
+        how: Any = {"frontend": frontend, "dynamic_shapes": dynamic_shapes, "is_opaque": options.is_opaque}
+        is_narrow = any(map(is_half, model.parameters()))
+        captured = capture_widened(model, example, **how) if is_narrow else capture(model, *example, **how)
         prepared, plan = plan_model(captured, rules)
         insert_observers(prepared, plan, weights_fingerprint(model))
         return _finish(prepared, model, example, rules, options).eval()

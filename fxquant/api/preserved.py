@@ -5,6 +5,7 @@ import functools
 import inspect
 import types
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,11 +20,13 @@ from fxquant.graph.registry import calls_of
 from fxquant.ops.layer import LayerOp
 
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
+_LARGEST_KEPT, _DEEPEST = 1024, 8
 _SETTINGS = (bool, int, float, str, type(None))
 
 
 def preserve(model: Model, source: nn.Module, names: Sequence[str]) -> Model:
     source, captured = unwrapped(source), set(CAPTURED_PATHS.pop(model) or ())
+    names = list(dict.fromkeys((*names, *_plain_attributes(source, model))))
     PRESERVED.set(model, tuple(names))
     # A module that the graph uses is there already.
     values = {name: getattr(source, name) for name in names if not hasattr(model, name)}
@@ -39,6 +42,24 @@ def preserve(model: Model, source: nn.Module, names: Sequence[str]) -> Model:
         METHODS.set(model, _methods(model, stand_in, methods, plain, captured))
         model.recompile()
     return model
+
+
+def _plain_attributes(source: nn.Module, model: Model) -> list[str]:
+    """Such as class names or a stride: what callers read off a model, and any file can hold."""
+
+    def is_plain(value: object, depth: int = 0) -> bool:
+        if type(value) in (tuple, list, dict):
+            parts: Any = [*value, *value.values()] if isinstance(value, dict) else value
+            return depth < _DEEPEST and all(is_plain(part, depth + 1) for part in parts)
+        is_small = type(value) is torch.Tensor and value.numel() <= _LARGEST_KEPT and value.is_leaf
+        return type(value) in _SETTINGS or (depth == 0 and is_small and value.layout == torch.strided)  # type: ignore[attr-defined]
+
+    public = (
+        (name, value) for name, value in own_state(source) if name[:1] != "_" and name == safe_name(name)
+    )
+    return [
+        name for name, value in public if name != "qconfig" and not hasattr(model, name) and is_plain(value)
+    ]
 
 
 def _methods(

@@ -2,25 +2,28 @@
 
 import math
 import numbers
+import warnings
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.fx import GraphModule
 
+from fxquant.accuracy.kept import kept_suspects
 from fxquant.accuracy.search import Changes, by_promise, fewest_changes
 from fxquant.accuracy.sensitivity import suspects_in
 from fxquant.api.calibration import calibrate
-from fxquant.api.checks import check_module, ordinary_tensors
+from fxquant.api.checks import check_module
 from fxquant.api.conversion import convert_fx
-from fxquant.api.one_call import prepare_on
+from fxquant.api.eager import prepare
+from fxquant.api.one_call import convert_afresh, prepare_on
 from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import ToInputs, calls_from, iterate
 from fxquant.capture.copies import copy_model
 from fxquant.config import QConfigMapping, get_default_qconfig
 from fxquant.config.mapping import as_mapping
-from fxquant.core.errors import ConfigError, warn
+from fxquant.core.errors import CaptureError, ConfigError, InputError, warn
+from fxquant.graph.example import ordinary_tensors
 from fxquant.io import site_state
 from fxquant.io.observer_state import sites_of
 from fxquant.passes.initial_state import has_state
@@ -66,8 +69,13 @@ def tune(
         )
     if not isinstance(max_drop, numbers.Real) or math.isnan(max_drop):
         raise ConfigError(f"max_drop must be a number in the units of evaluate, not {max_drop!r}.")
-    builder = _Builder(check_module(model), batches, qconfig_mapping, to_inputs, backend, progress)
-    float_score = _score(evaluate, copy_model(model) if has_state(builder.calibrated) else model)
+    batches = list(batches) if isinstance(batches, Iterator) else batches
+    settings = check_module(model), batches, qconfig_mapping, to_inputs, backend, progress
+    try:
+        builder = _Builder(*settings)
+    except (CaptureError, InputError):  # as in `quantize`
+        builder = _KeptBuilder(*settings)
+    float_score = _score(evaluate, copy_model(model) if builder.has_state() else model)
     if not math.isfinite(float_score):
         raise ConfigError(
             "evaluate gave NaN or infinity for the float model, so no drop can be measured from it."
@@ -87,7 +95,7 @@ def tune(
         changes: Changes | None = {}
         if not is_enough({}):
             with ordinary_tensors():
-                suspects = suspects_in(
+                suspects = builder.rank(
                     builder.calibrated,
                     calls_from(builder.calibrated, builder.batches, to_inputs),
                     lambda layers: tqdm(layers, "Ranking", disable=not progress, unit="layer", leave=False),
@@ -124,6 +132,8 @@ def _score(evaluate: Callable[[nn.Module], float], model: nn.Module) -> float:
 class _Builder:
     """Makes each model just as `quantize` would, but calibrates again only for a value that is newly observed."""
 
+    rank: Any = staticmethod(suspects_in)
+
     def __init__(
         self,
         model: nn.Module,
@@ -133,13 +143,16 @@ class _Builder:
         backend: str,
         progress: bool,
     ) -> None:
-        self.batches = list(batches) if isinstance(batches, Iterator) else batches
+        self.batches = batches
         self._model, self._mapping = model, as_mapping(mapping)
         self._to_inputs, self._backend = to_inputs, backend
         self._example = next(iterate(self.batches), None)
         self._states: dict[tuple[object, ...], Any] = {}
-        self._last: tuple[Changes, GraphModule] | None = None
+        self._last: tuple[Changes, Any] | None = None
         self.calibrated: Any = self._prepared_with({}, progress)
+
+    def has_state(self) -> bool:
+        return has_state(self.calibrated)
 
     def mapping_with(self, changes: Changes) -> QConfigMapping:
         mapping = as_mapping(self._mapping)
@@ -147,15 +160,15 @@ class _Builder:
             mapping.set_module_name(name, None if mode == "float" else get_default_qconfig(mode=mode))
         return mapping
 
-    def model_with(self, changes: Changes) -> GraphModule:
+    def model_with(self, changes: Changes) -> Any:
         # A model with state is not handed out twice: evaluating it has changed it.
-        if self._last is None or self._last[0] != changes or has_state(self.calibrated):
+        if self._last is None or self._last[0] != changes or self.has_state():
             prepared = self._prepared_with(changes, False) if changes else self.calibrated
             self._last = dict(changes), convert_fx(prepared, backend=self._backend)
         return self._last[1]
 
-    def _prepared_with(self, changes: Changes, progress: bool) -> GraphModule:
-        prepared = prepare_on(self._model, self._example, self.mapping_with(changes), self._to_inputs)
+    def _prepared_with(self, changes: Changes, progress: bool) -> Any:
+        prepared = self._prepare(self.mapping_with(changes))
         sites = {(name, repr(site_state.describe(site))): site for name, site in sites_of(prepared).items()}
         if sites.keys() <= self._states.keys():
             for key, site in sites.items():
@@ -164,3 +177,23 @@ class _Builder:
             calibrate(prepared, self.batches, to_inputs=self._to_inputs, progress=progress)
             self._states = {key: site_state.entries_of(site) for key, site in sites.items()} | self._states
         return prepared
+
+    def _prepare(self, mapping: QConfigMapping) -> Any:
+        return prepare_on(self._model, self._example, mapping, self._to_inputs)
+
+
+class _KeptBuilder(_Builder):
+    """For a model that keeps its class."""
+
+    rank = staticmethod(kept_suspects)
+
+    def has_state(self) -> bool:
+        return True  # nothing shows that it has none
+
+    def model_with(self, changes: Changes) -> Any:
+        calibrated = self._prepared_with(changes, False)
+        return convert_afresh(self._model, calibrated, self.mapping_with(changes), self._backend)
+
+    def _prepare(self, mapping: QConfigMapping) -> Any:
+        with warnings.catch_warnings(action="ignore" if self._states else None):  # once is enough
+            return prepare(self._model, qconfig_mapping=mapping)

@@ -28,7 +28,7 @@ from fxquant.capture.structure import cloned
 from fxquant.capture.symbolic import trace as symbolic
 from fxquant.capture.symbolic.ranks import fold_rank_reads
 from fxquant.capture.symbolic.trace import Effort
-from fxquant.core.errors import CaptureError, ConfigError, warn
+from fxquant.core.errors import OTHER_ROUTE, CaptureError, ConfigError, warn
 from fxquant.core.torch_private.modules import awaits_first_call
 from fxquant.graph.edits import PathChooser, is_constant, module_of
 from fxquant.graph.example import run_example
@@ -152,7 +152,8 @@ class _Search:
                     reason = refusal(self.source, self.failures, frontend, self.oracle)
                     warn(f"The layers inside {hidden[0]} stay in float. With them, {reason}")
                 return fallback
-        raise refusal(self.source, self.failures, frontend, self.oracle) from self.failures[-1]
+        reason = refusal(self.source, self.failures, frontend, self.oracle)
+        raise CaptureError(f"{reason} {OTHER_ROUTE}") from self.failures[-1]
 
     def _graphs(self, frontend: str, keep_hooks: bool) -> Iterator[tuple[Captured, bool]]:
         def fresh_model() -> nn.Module:

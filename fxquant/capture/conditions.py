@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxquant.core.errors import InputError
+from fxquant.core.errors import OTHER_ROUTE, InputError
 from fxquant.program.sizes import Term, describe, value_of
 
 Condition = tuple[Term, str]
@@ -14,7 +14,7 @@ Condition = tuple[Term, str]
 Expected = tuple[str, int, torch.dtype]
 """An input's name, rank and dtype."""
 
-_REMEDY = "Prepare the model with example inputs like this call's."
+_REMEDY = f"Prepare the model with example inputs like this call's. {OTHER_ROUTE}"
 
 
 def check_inputs(

@@ -20,9 +20,11 @@ from fxquant.core.errors import CaptureError, ConfigError
 from fxquant.core.torch_private import modules as private
 from fxquant.core.torch_private.graphs import shallow_module_copy
 
+_DEEPEST = 5
 _TABLES = (dict, OrderedDict, set)
 _HANDLES = (types.ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 """They cannot be copied, and are no part of a model's state."""
+_NOT_COPIED = (*_HANDLES, type, types.FunctionType)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -67,12 +69,29 @@ def copy_model(model: nn.Module) -> nn.Module:
             raise ConfigError(
                 f"{name} is lazy and has no values yet. Run the model once, or load its weights."
             )
-    return _copied(_without_wrappers(model, {}), {})
+    handles = {id(value): value for value in _behind(model) if isinstance(value, _HANDLES)}
+    return copy_with(_without_wrappers(model, {}), handles)
+
+
+def modules_behind(model: nn.Module) -> list[nn.Module]:
+    """Those that are not its children but lie in its plain attributes, as a cached predictor's model does."""
+    return [value for value in _behind(model) if isinstance(value, nn.Module)]
+
+
+def _behind(model: nn.Module) -> Iterator[Any]:
+    """The attributes of its modules, those of the attributes, and so on."""
+    holders: list[Any] = list(model.modules())
+    seen = set(map(id, holders))
+    for _ in range(_DEEPEST):
+        found = {id(x): x for each in holders for x in vars(each).values() if id(x) not in seen}
+        seen.update(found)
+        yield from found.values()
+        holders = [x for x in found.values() if hasattr(x, "__dict__") and not isinstance(x, _NOT_COPIED)]
 
 
 def sibling(model: nn.Module) -> nn.Module:
     """A copy with state of its own, which shares `model`'s parameters."""
-    return _copied(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy_with(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 @contextlib.contextmanager
@@ -129,7 +148,8 @@ class _DroppingHistory(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def copy_with(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A deep copy, but for the objects whose ids `memo` has."""
     for module in model.modules():
         empty = (value for value in vars(module).values() if type(value) in _TABLES and not value)
         memo.update({id(table): type(table)() for table in empty})  # for speed

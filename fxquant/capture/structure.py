@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
-from fxquant.core.errors import InputError
+from fxquant.core.errors import OTHER_ROUTE, InputError
 
 Pattern = tuple[Any, ...]
 """A literal that a graph can hold: ("free",), ("tensor",), ("fixed", value), ("described", text), or
@@ -166,7 +166,8 @@ def _unlike_example(name: str, expected: str, value: Any) -> InputError:
         given = "a tensor" if isinstance(value, torch.Tensor) else "nothing" if value is ... else repr(value)
     return InputError(
         f"Argument {name}: the model was captured with {expected}, and this call gives {given}. The graph holds "
-        "only the code that ran for the example, so prepare the model with example inputs like this call's."
+        "only the code that ran for the example, so prepare the model with example inputs like this call's. "
+        + OTHER_ROUTE
     )
 
 

@@ -58,9 +58,7 @@ def quantize(options: Namespace) -> Outcome:
     mapping = _mapping(options)
     calibration, checking = _split(source, options)
     batches = calibration.batches(options.batch_size)
-    quantized = one_call.quantize(
-        source.module, batches, mapping, recipe=options.recipe, progress=not options.quiet
-    )
+    quantized = one_call.quantize_graph(source.module, batches, mapping, options.recipe, not options.quiet)
     share = summary(quantized).int8_share
     outcome = Outcome(data={"calibration_samples": len(calibration), "int8_share": share})
     outcome.files[options.output] = functools.partial(save, quantized)
@@ -101,7 +99,7 @@ def bench(options: Namespace) -> Outcome:
     batch = one_batch(model, source, options)
     if source is not None and model is source.module:
         say("quantizing on one batch, which is enough for a timing")
-        model = one_call.quantize(model, [batch], _mapping(options), progress=False)
+        model = one_call.quantize_graph(model, [batch], _mapping(options))
     arguments = _call(model, batch)
     times = rolled_up(profile_calls(model, arguments, options.repeats))
     outcome = Outcome([repr(times)], times.to_dict())

@@ -32,6 +32,9 @@ class FxQuantWarning(UserWarning):
     """The result is right, but not what the caller probably hoped for."""
 
 
+OTHER_ROUTE = "Or use fxquant.prepare and convert, which take any model and any call."
+"""Ends a refusal that is a graph's alone."""
+
 CALL_FAILURES = (FxQuantError, AssertionError, IndexError, RuntimeError, TypeError, ValueError)
 """What a model raises for inputs that it cannot take."""
 

@@ -28,6 +28,13 @@ class WeightQParams:
         scale, zero_point = self._per_element(values.shape[1])
         return (values.to(scale.dtype) - zero_point) * scale
 
+    def times(self, factors: torch.Tensor) -> "WeightQParams":
+        """The grid on which rows that were multiplied by `factors` have the same integers, but for their signs."""
+        factors = factors[:, None] if self.group_size else factors
+        scale = (self.scale * factors.abs()).clamp(min=torch.finfo().tiny)
+        zero_point = (self.zero_point * factors.sign()).clamp(self.qmin, self.qmax)
+        return WeightQParams(scale, zero_point, self.qmin, self.qmax, self.group_size)
+
     def _per_element(self, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
         if self.group_size is None:
             return self.scale[:, None], self.zero_point[:, None]

@@ -14,8 +14,11 @@ from fxquant.capture.structure import cloned, leaves_of, parts_of
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.histograms import Histogram
 from fxquant.debug.layer_errors import Error, LayerError, SideBySide
-from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
+from fxquant.debug.layer_pairs import LayerPairs
+from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside, is_kept
 from fxquant.debug.tables import Column, Result
+from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.marked import quantizers_in
 from fxquant.graph.model import Model
 
 NOTABLE_CLIPPING = 0.001
@@ -97,10 +100,15 @@ def compare_in_full(
 ) -> tuple[Comparison, dict[str, list[Histogram]]]:
     """Also the histograms of each layer's rounded inputs."""
     originals, graphs = _pairs(checked_module(float_model, "compare"), quantized)
+    pairs = LayerPairs(float_model, quantized) if is_kept(quantized) else None
     output, walks, index = Error(), dict[str, SideBySide](), None
     with evaluating(float_model), evaluating(quantized):
         for index, arguments in enumerate(calls):
-            expected, exact_calls = _run(float_model, originals, arguments, index)
+            with pairs.noting_float() if pairs else contextlib.nullcontext():
+                expected, exact_calls = _run(float_model, originals, arguments, index)
+            if pairs:
+                with pairs.noting_int8():
+                    _run(quantized, {}, arguments, index)
             actual, actual_calls = _run(quantized, graphs, arguments, index)
             _add_outputs(output, expected, actual)
             for path, converted in graphs.items():
@@ -113,7 +121,8 @@ def compare_in_full(
     layers = {
         inside(path, name): layer for path, walk in walks.items() for name, layer in walk.layers.items()
     }
-    if not layers and any(walk.regions for walk in walks.values()):
+    layers |= pairs.layers if pairs else {}
+    if not layers and (pairs or any(walk.regions for walk in walks.values())):
         raise ConfigError("The two models have no layer in common. Pass the float model that was quantized.")
     rows = sorted((_row(*item) for item in layers.items()), key=lambda row: row.own_sqnr)
     histograms = {name: list(layer.inputs.values()) for name, layer in layers.items()}
@@ -122,12 +131,14 @@ def compare_in_full(
 
 def _pairs(float_model: nn.Module, quantized: nn.Module) -> tuple[dict[str, nn.Module], dict[str, Model]]:
     """By path, the float modules that converted graphs stand for, and those graphs."""
-    if any(graph.stage != "float" for graph in graphs_in(float_model).values()):
+    if is_kept(float_model) or any(graph.stage != "float" for graph in graphs_in(float_model).values()):
         raise ConfigError("compare takes the float model first and the quantized one second.")
     graphs = graphs_in(quantized)
-    if not graphs or any(graph.stage not in ("reference", "lowered") for graph in graphs.values()):
+    stages = {graph.stage for graph in graphs.values()}
+    stages |= {"lowered" if isinstance(each, Int8Layer) else "prepared" for each in quantizers_in(quantized)}
+    if not stages or stages - {"reference", "lowered"}:
         raise ConfigError(
-            "The second model is not converted. Pass one from convert_fx, convert_to_reference_fx, "
+            "The second model is not converted. Pass one from convert, convert_fx, convert_to_reference_fx, "
             "quantize or load."
         )
     originals = dict(float_model.named_modules(remove_duplicate=False))
@@ -151,7 +162,7 @@ def _run(
         try:
             return model(*cloned(arguments[0]), **cloned(arguments[1])), calls
         except CALL_FAILURES as error:
-            which = "quantized" if graphs_in(model) else "float"
+            which = "quantized" if graphs_in(model) or is_kept(model) else "float"
             raise InputError(
                 f"The {which} model fails on batch {index}: {error} Batches must be like those it was "
                 "calibrated on; pass to_inputs= to pick the model's arguments from each."

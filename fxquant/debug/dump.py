@@ -14,7 +14,7 @@ from fxquant.capture.batches import as_arguments
 from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.debug import formats
 from fxquant.debug.outline import Entry, outline
-from fxquant.debug.parts import checked_module, graphs_in
+from fxquant.debug.parts import checked_module, graphs_in, is_kept
 from fxquant.debug.report import graph_page, write_text
 from fxquant.graph.edits import safe_name
 from fxquant.graph.watch import watch
@@ -59,7 +59,7 @@ def format_of(path: PathLike) -> str:
 
 
 def as_graph(model: nn.Module, example_inputs: Any) -> nn.Module:
-    if graphs_in(model) or (isinstance(model, GraphModule) and example_inputs is None):
+    if graphs_in(model) or is_kept(model) or (isinstance(model, GraphModule) and example_inputs is None):
         return model
     args, kwargs = (None, None) if example_inputs is None else as_arguments(example_inputs)
     return capture(model, args, kwargs).model

@@ -10,10 +10,9 @@ from torch import nn
 from fxquant.capture.batches import Arguments
 from fxquant.debug.compare import Comparison, compare_in_full
 from fxquant.debug.histograms import Histogram
-from fxquant.debug.parts import evaluating, stored_bytes
+from fxquant.debug.parts import evaluating, float_layers_around, stored_bytes
 from fxquant.debug.profile import rounds, seconds_of
 from fxquant.debug.summary import summary_on
-from fxquant.debug.surroundings import float_layers_around
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from fxquant.debug.outline import op_name, picked_result
 from fxquant.debug.parts import graphs_in, inside
+from fxquant.eager.graphs.gate import fused_parts
 from fxquant.graph.edits import bypass, module_of
 from fxquant.graph.facts import name_of
 from fxquant.nn.region import Region
@@ -34,12 +35,15 @@ class Meter:
         self.regions: dict[str, tuple[str, Region]] = {}
         """By name, each with the path of its graph."""
         self.start(float, None)
-        graphs = graphs_in(model)
-        self._forwards = {graph: self._metered(path, graph) for path, graph in graphs.items()}
-        in_graphs = {module for graph in graphs.values() for module in graph.modules()}
+        fused = fused_parts(model)
+        self.graphs = graphs_in(model) | fused
+        self._forwards = {graph: self._metered(path, graph) for path, graph in self.graphs.items()}
+        # A hook inside a fused module would keep its graph from running.
+        wholes = (*self.graphs.values(), *map(model.get_submodule, fused))
+        in_graphs = {module for whole in wholes for module in whole.modules()}
         self._modules = {
             module: path
-            for path, module in model.named_modules()
+            for path, module in (*model.named_modules(), *fused.items())
             if path and not isinstance(module, torch.jit.ScriptModule)
             if module in self._forwards or module not in in_graphs
         }

@@ -14,7 +14,10 @@ from torch.fx.node import map_arg
 from fxquant import steps
 from fxquant.core.errors import FxQuantError
 from fxquant.core.qparams import ActivationQParams
-from fxquant.debug.parts import inside
+from fxquant.debug.kept import kept_layers
+from fxquant.debug.parts import inside, is_kept
+from fxquant.eager.graphs.fusing import LAYER
+from fxquant.eager.graphs.gate import fused_parts
 from fxquant.graph.edits import module_of, owner, target_of
 from fxquant.graph.facts import TensorInfo, facts, name_of, tensor_of
 from fxquant.graph.registry import recognise
@@ -59,13 +62,38 @@ class Entry:
 
 
 def outline(model: nn.Module) -> list[Entry]:
-    """The entries of each graph in `model`, in running order."""
-    return [
+    """The entries of each graph in `model`, in running order, and of the layers that lie in none."""
+    return (_kept_entries(model) if is_kept(model) else []) + [
         _seen_from(path, entry)
         for path, graph in model.named_modules()
         if isinstance(graph, GraphModule)
         for entry in _entries(graph)
     ]
+
+
+def _kept_entries(model: nn.Module) -> list[Entry]:
+    """A fused graph's stand where its module's layers would."""
+    graphs, layers, entries = fused_parts(model), list(kept_layers(model)), list[Entry]()
+    fused = {path: [_seen_from(path, entry) for entry in _entries(graph)] for path, graph in graphs.items()}
+    own = {LAYER + layer.own_name: layer for layer in layers if layer.own_name}
+    covered = {note: e for each in fused.values() for e in each for note in e.notes if note in own}
+    # A graph has counted its work on a real call, and the other layers' is taken to grow alike.
+    growth = sum(e.macs for e in covered.values()) / max(sum(own[note].macs for note in covered), 1) or 1
+    for layer in layers:
+        path = next((path for path in graphs if f"{layer.name}.".startswith(f"{path}.".lstrip("."))), None)
+        for entry in [] if path is None else fused.pop(path, []):
+            where = f"in the graph of {path or 'the model'}"
+            notes = [
+                n
+                for note in entry.notes
+                for n in ((*own[note].notes[:-1], where) if note in own else (note,))
+            ]
+            entries.append(replace(entry, notes=tuple(notes)))
+        if path is None or (layer.own_name and LAYER + layer.own_name not in covered):
+            fields: Any = {"op": layer.op, "mode": layer.mode, "kernel": layer.kernel, "notes": layer.notes}
+            macs = round(layer.macs * growth) if path is None else 0
+            entries.append(Entry(id=f"{layer.name}/", name=layer.name, kind="op", macs=macs, **fields))
+    return entries
 
 
 def _seen_from(path: str, entry: Entry) -> Entry:

@@ -17,12 +17,15 @@ from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
 from fxquant.debug.metering import Meter, RegionRunner
 from fxquant.debug.outline import outline
-from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside
+from fxquant.debug.parts import checked_module, evaluating, graphs_in, inside, is_kept
 from fxquant.debug.tables import Column, Result
+from fxquant.eager.layers.watched import Watcher
 from fxquant.graph.macs import MacCounter
 from fxquant.nn.region import Region
 from fxquant.program import shapes
 
+_WARM_UPS = 4
+"""A part of a model that changes state gets its graph only after a few calls."""
 BUDGET = 1.0
 """Seconds after which no more rounds are begun, unless `repeats` is given."""
 LEAST_ROUNDS, MOST_ROUNDS = 5, 200
@@ -113,7 +116,8 @@ def macs_by_name(model: nn.Module, arguments: Arguments) -> dict[str, int]:
 
 
 def _refuse_prepared(model: nn.Module, caller: str) -> None:
-    if any(graph.stage == "prepared" for graph in graphs_in(model).values()):
+    is_watched = any(isinstance(module, Watcher) for module in model.modules())
+    if is_watched or any(graph.stage == "prepared" for graph in graphs_in(model).values()):
         raise ConfigError(
             f"{caller} would add its inputs to a prepared model's statistics. Convert it first."
         )
@@ -151,6 +155,8 @@ class _Session:
     """Stopping a region after each step slows it. So its time is taken whole, and split as the steps' was."""
 
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
+        for _ in range(_WARM_UPS if is_kept(model) else 1):  # compiles the kernels
+            seconds_of(model, arguments)
         self._model, self._arguments, self._meter = model, arguments, Meter(model)
         self._clock = _now if torch.cuda.is_initialized() else time.perf_counter
         self.walls: list[float] = []
@@ -158,7 +164,6 @@ class _Session:
         self._samples: dict[str, list[float]] = defaultdict(list)
         self.macs: Counter[str] = Counter()
         self._step_seconds: dict[str, Counter[str]] = defaultdict(Counter)
-        seconds_of(model, arguments)  # compiles the kernels
         with MacCounter() as self._counter:
             self.macs.update(self._metered(lambda: self._counter.total, self._count_region))
         self._calls = self._meter.calls
@@ -209,7 +214,7 @@ class _Session:
                 op, kernel, calls = entry.op, entry.kernel, self._calls[entry.region or name]
             else:
                 assert account is not None
-                is_glue = account.kind == "region" or (name in parents and name in graphs_in(self._model))
+                is_glue = account.kind == "region" or (name in parents and name in self._meter.graphs)
                 kind, kernel = ("overhead", "") if is_glue else ("float", "torch")
                 op, calls = account.op, self._calls[name]
             ms = scale * median

@@ -19,6 +19,7 @@ from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import graphs_in, inside
 from fxquant.debug.profile import Profile, profile_calls, rolled_up, threads_in_words
 from fxquant.debug.tables import plain, printable, to_json
+from fxquant.eager.settings import settings_of
 from fxquant.io.files import PathLike, check_writable, replacing
 from fxquant.observers.site import ObserverSite
 
@@ -106,8 +107,11 @@ def _observers_histograms(model: nn.Module) -> dict[str, list[Histogram]]:
 
 
 def _stage(model: nn.Module) -> str:
-    stage = next((graph.stage for graph in graphs_in(model).values()), "float")
-    return f"{_STAGES.get(stage, stage)} model"
+    settings = settings_of(model)
+    stage = next(
+        (graph.stage for graph in graphs_in(model).values()), settings.stage if settings else "float"
+    )
+    return f"{_STAGES.get(stage, stage.capitalize())} model"
 
 
 def _page(title: str, data: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.core.errors import ConfigError
 from fxquant.debug.outline import Entry, outline
-from fxquant.debug.parts import graphs_in
+from fxquant.debug.parts import graphs_in, is_kept
 from fxquant.debug.profile import WHOLE, macs_by_name
 from fxquant.debug.size_limits import SizeLimit, size_limits
 from fxquant.debug.surroundings import estimated_macs
@@ -81,23 +81,26 @@ def summary(model: nn.Module, example_inputs: Any = None) -> Summary:
 
 
 def summary_on(model: nn.Module, arguments: Arguments | None) -> Summary:
-    if not isinstance(model, nn.Module) or not graphs_in(model):
+    if not isinstance(model, nn.Module) or not (graphs_in(model) or is_kept(model)):
         raise ConfigError(
-            f"summary got a {type(model).__name__}. Pass a model from prepare_fx, convert_fx or quantize."
+            f"summary got a {type(model).__name__}. Pass one that fxquant has prepared or converted."
         )
+    counted = None if arguments is None else macs_by_name(model, arguments)  # the call may capture graphs
     entries = list(filter(_is_reported, outline(model)))
     rows = [Row(e.name, e.op, e.mode, e.kernel, e.macs, e.fused, e.notes) for e in entries]
-    if arguments is None:
-        around = estimated_macs(model, entries)
+    if counted is None:
+        around = {} if is_kept(model) else estimated_macs(model, entries)
     else:
-        around = macs_by_name(model, arguments)
-        rows = _recounted(rows, around)
+        rows, around = _recounted(rows, counted), counted
     kinds = {path: type(module).__name__ for path, module in model.named_modules()}
     rows += [
         Row(path or WHOLE, kinds.get(path, ""), "float", "torch", macs, (), (_OUTSIDE,))
         for path, macs in around.items()
     ]
-    return Summary(tuple(rows), size_limits(model), is_estimate=arguments is None and bool(around))
+    is_guessed = bool(around) or (
+        is_kept(model) and any(e.mode == "float" and e.macs and not e.shape for e in entries)
+    )
+    return Summary(tuple(rows), size_limits(model), is_estimate=arguments is None and is_guessed)
 
 
 def _recounted(rows: list[Row], counted: dict[str, int]) -> list[Row]:

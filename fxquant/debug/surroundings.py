@@ -1,30 +1,12 @@
 """The float layers around a model's converted parts. No graph holds them, so their inputs' sizes are unknown."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import nn
 
 from fxquant.debug.outline import Entry
-from fxquant.debug.parts import graphs_in
-
-_NO_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
-_TABLE_NAMES = ("emb", "token", "pos", "bias", "scale", "gamma", "beta")
-"""A parameter of the user's own with one of these in its name is added or multiplied in, element by element."""
-
-
-def float_layers_around(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """By the path of each module outside the graphs, its weights."""
-    seen = {id(parameter) for graph in graphs_in(model).values() for parameter in graph.parameters()}
-    found = defaultdict(list)
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            is_matrix = not nn.parameter.is_lazy(parameter) and sum(size > 1 for size in parameter.shape) > 1
-            is_weight = name.startswith("weight") or not any(word in name for word in _TABLE_NAMES)
-            if is_matrix and is_weight and id(parameter) not in seen and not isinstance(module, _NO_PRODUCTS):
-                found[path].append(parameter)
-    return dict(found)
+from fxquant.debug.parts import float_layers_around, graphs_in
 
 
 def estimated_macs(model: nn.Module, entries: Sequence[Entry]) -> dict[str, int]:

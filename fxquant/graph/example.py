@@ -40,6 +40,16 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Tensors made in inference mode don't count their writes, and cannot be updated outside it.
+
+    Under autocast the example would make every layer look like one of half precision.
+    """
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextlib.contextmanager
 def trial_run(model: nn.Module) -> Iterator[None]:
     """Run `model` without gradients, and leave its buffers and the random generator as they were."""
     before = [(buffer, buffer.clone()) for buffer in model.buffers()]

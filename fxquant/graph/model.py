@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, MutableMapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import nn
 from torch.fx import Graph, GraphModule
@@ -86,6 +86,15 @@ class Model(OwnModes, GraphModule):
             if named := explained(error, self, graph):
                 raise named from error
             raise
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError as error:
+                hint = "A graph has only the model's forward and plain data; fxquant.prepare keeps its whole class."
+                raise AttributeError(f"{error}. {hint}", name=name, obj=self) from None
 
     @property
     def stage(self) -> Stage:

@@ -37,6 +37,10 @@ class ConstantPool:
             self._handed_out.add(tensor := self._copy(tensor))
         return tensor
 
+    def adopt(self, copy: torch.Tensor) -> None:
+        """Hand out `copy`, which another pool made, for tensors that equal it."""
+        self._copies.setdefault((copy.shape, copy.dtype, copy.device, checksum(copy)), copy)
+
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         # Only tensors made outside inference mode count their writes.
         with torch.inference_mode(False):

@@ -23,7 +23,7 @@ _PACKED = ("_packed_params", "_all_weight_values")
 def check_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
     """What `strict=True` asks for."""
     state = dict(state)
-    _refuse_torch_ao(state, "")
+    refuse_torch_ao(state, "")
     _restore_repeats(state, "")
     parts, tensors = _own_state(model, "")
     _refuse("it lacks", _missing(parts, tensors, state))
@@ -36,7 +36,7 @@ def check_parts(model: nn.Module, state: dict[str, Any], prefix: str, whole: boo
 
     With `whole`, a state for one self-checking part must come with a fitting state for everything else.
     """
-    _refuse_torch_ao(state, prefix)
+    refuse_torch_ao(state, prefix)
     _restore_repeats(state, prefix)
     pool = ConstantPool()
     for path, part in _parts(model, prefix).items():
@@ -63,7 +63,7 @@ def _parts(model: nn.Module, prefix: str = "") -> dict[str, Any]:
     return {f"{path}.": module for path, module in modules if hasattr(type(module), "check_state")}
 
 
-def _refuse_torch_ao(state: Mapping[str, Any], prefix: str) -> None:
+def refuse_torch_ao(state: Mapping[str, Any], prefix: str) -> None:
     """Under `strict=False` torch would skip these keys, and leave the model with the weights that it had."""
     for key, value in state.items():
         is_packed = any(part in str(key) for part in _PACKED)

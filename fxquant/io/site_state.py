@@ -34,7 +34,7 @@ def describe(site: ObserverSite) -> dict[str, Any]:
         "settings": site.settings,
         "channel_axis": site.channel_axis,
         "fingerprint": site.fingerprint,
-        "merge": merge_rules(site.observer),
+        "merge": merge_rules(site.observer) | ({"use": "max"} if hasattr(site, "use") else {}),
     }
 
 

@@ -37,4 +37,4 @@ def _started(site: FakeQuantSite, calibrated: Entries) -> Entries:
     started.observer.enable_observer()
     started(limits)
     started.observer.enable_observer(was_observing)
-    return site_state.entries_of(started)
+    return site_state.entries_of(started) | {key: calibrated[key] for key in calibrated.keys() & {"use"}}

@@ -119,11 +119,11 @@ class TrainingLayer(Switchable, metaclass=PassesForConvBn):
 
 def freeze_bn_stats(mod: nn.Module) -> None:
     """For `model.apply`: folded batch norms use their running statistics, and stop updating them."""
-    if isinstance(mod, TrainingLayer):
-        mod.freeze_bn_stats()
+    if isinstance(mod, Switchable) and (freeze := getattr(mod, "freeze_bn_stats", None)):
+        freeze()
 
 
 def update_bn_stats(mod: nn.Module) -> None:
     """For `model.apply`: undo `freeze_bn_stats`."""
-    if isinstance(mod, TrainingLayer):
-        mod.update_bn_stats()
+    if isinstance(mod, Switchable) and (update := getattr(mod, "update_bn_stats", None)):
+        update()

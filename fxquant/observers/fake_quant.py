@@ -8,6 +8,7 @@ from torch import nn
 
 from fxquant.core.errors import ConfigError
 from fxquant.core.qparams import ActivationQParams
+from fxquant.core.torch_private.autograd import is_in_backward
 from fxquant.observers import grids
 from fxquant.observers.averaging import MovingAverageMinMaxObserver
 from fxquant.observers.base import Factory, ObserverBase, take_saved_shapes
@@ -74,7 +75,8 @@ class FakeQuantize(Switchable, ObserverBase):
             self._take_grid()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.observer_enabled[0]:
+        # A checkpointed block runs again in backward, and has to round as it did.
+        if self.observer_enabled[0] and not is_in_backward():
             self.observe(x)
         if not (self.fake_quant_enabled[0] and self.has_grid[0]):
             return x
@@ -206,7 +208,7 @@ class FakeQuantSite(ObserverSite):
         if x.numel() == 0:
             return x
         self._recover_from_averaging()
-        if not self.observed and self.observer.observer_enabled[0] and x.isfinite().any():
+        if not self.observed and self.observer.observer_enabled[0] and x.detach().isfinite().any():
             self.observed = flag_like(self.observed, True)
         if not self.has_range:
             return x

@@ -18,12 +18,14 @@ def channels_last(x):
 class RandomNet(nn.Module):
     """Each instruction reads earlier values and appends one, or writes to one in place."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, like=None):
         super().__init__()
         torch.manual_seed(seed)
         self.dice = dice = random.Random(seed)
         self.rank = dice.choice([1, 2, 2, 2, 3])
         self.width = dice.choice([2, 4, 6, 16, 18, 40][: 3 if self.rank == 3 else None])
+        if like is not None:
+            self.rank, self.width = like.rank, like.width
         self.layers, self.weights = nn.ModuleList(), nn.ParameterList()
         self.convs, self.instructions = [], []
         self.sums_floats = False  # if so, the order of the sum is the backend's own

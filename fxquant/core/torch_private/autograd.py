@@ -45,3 +45,7 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> bool:
 def saved_tensor_hooks() -> Any:
     """The innermost `saved_tensors_hooks` that are in force, as under non-reentrant checkpointing, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

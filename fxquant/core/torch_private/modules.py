@@ -14,6 +14,21 @@ WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 HookTable = dict[int, Any]
 BUFFER_TABLE = "_buffers"
 """Where `vars(module)` holds the buffers."""
+CALL_OVERRIDE = "_compiled_call_impl"
+"""A function under this name in `vars(module)` takes the module's calls. Copies and pickles leave it out."""
+
+
+def plain_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A call with the module's hooks, and without its `CALL_OVERRIDE`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    return list(module._load_state_dict_pre_hooks.values())
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:

@@ -11,6 +11,7 @@ from fxquant.capture.batches import ToInputs, as_arguments, calls_from, iterate
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.structure import cloned
 from fxquant.core.errors import CALL_FAILURES, ConfigError, InputError
+from fxquant.eager.layers.marked import quantizers_in
 from fxquant.graph.model import Model
 from fxquant.io.files import PathLike, replacing
 from fxquant.io.onnx.conditions import SizeChecks, checked
@@ -86,6 +87,11 @@ def export_onnx(
 
 
 def _converted(model: nn.Module) -> Model:
+    if quantizers_in(model):
+        raise ConfigError(
+            f"This {type(model).__name__} keeps its class, and ONNX needs one graph. Export what prepare_fx and "
+            "convert_fx make of the float model, or of a part of it."
+        )
     if not isinstance(model, Model) or model.stage not in ("reference", "lowered"):
         got = f"a {model.stage} model" if isinstance(model, Model) else f"a {type(model).__name__}"
         raise ConfigError(f"export_onnx needs a model from convert_fx or quantize, but got {got}.")

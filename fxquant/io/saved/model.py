@@ -11,6 +11,8 @@ from fxquant.capture.batches import CALL_FORM, CallForm
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.graphs import has_forward_hooks
 from fxquant.core.typed_json import Unfit, at, expect, expect_all, require, typed
+from fxquant.eager.layers.marked import quantizers_in
+from fxquant.eager.settings import settings_of
 from fxquant.graph.edits import attribute, safe_name
 from fxquant.graph.facts import name_of
 from fxquant.graph.frozen import NodeRecord
@@ -18,6 +20,7 @@ from fxquant.graph.meta import FRONTEND, PRESERVED, STAGE
 from fxquant.graph.model import Model
 from fxquant.io import container
 from fxquant.io.files import FileError, PathLike
+from fxquant.io.saved import kept
 from fxquant.io.saved.attributes import read_attribute, write_attribute
 from fxquant.io.saved.nodes import read_graph, write_node
 from fxquant.io.saved.values import TensorReader, TensorWriter
@@ -31,17 +34,25 @@ _STAGES = {"lowered": "converted", "reference": "reference"}
 
 
 def save(model: nn.Module, path: PathLike) -> None:
-    """Write a converted or reference model to one file, which `load` opens without the model's source code."""
-    if not isinstance(model, Model) or model.stage not in _STAGES:
+    """Write a converted or reference model to one file with no code in it, which `load` opens."""
+    is_kept = (
+        isinstance(model, nn.Module)
+        and not isinstance(model, Model)
+        and bool(quantizers_in(model) or settings_of(model))
+    )
+    if not is_kept and (not isinstance(model, Model) or model.stage not in _STAGES):
         got = f"a {model.stage} model" if isinstance(model, Model) else f"a {type(model).__name__}"
         raise ConfigError(
-            f"save needs a model from quantize, convert_fx or convert_to_reference_fx, but got {got}. "
+            f"save needs a model from quantize, convert, convert_fx or convert_to_reference_fx, but got {got}. "
             "To keep a prepared model's statistics, use save_observer_state."
         )
-    _check_ready(model)
-    tensors = TensorWriter()
+    tensors = TensorWriter(joins_aliases=is_kept)
     try:
-        document = _write_model(model, tensors)
+        if isinstance(model, Model):
+            _check_ready(model)
+            document = _write_model(model, tensors)
+        else:
+            document = kept.write_kept(model, tensors, _write_model)
     except Unfit as error:
         raise ConfigError(
             f"The model cannot be saved, as a file holds no code: {error}. Write that part with torch's own "
@@ -50,18 +61,34 @@ def save(model: nn.Module, path: PathLike) -> None:
     container.write(path, "model", VERSION, tensors.stored, document)
 
 
-def load(path: PathLike, *, backend: str | None = None) -> torch.fx.GraphModule:
+def load(path: PathLike, *, backend: str | None = None, into: nn.Module | None = None) -> Any:
     """The model that `save` wrote, on the CPU. Nothing in the file is run or imported.
 
     `backend` is "auto", "native" or "portable". By default it is "portable" if the saved model's was.
+    A model that kept its class is loaded `into` a new instance of the float class, which may be on the meta device.
     """
     if backend is not None:
         check_backend(backend)
     # Tensors made in inference mode could not be updated outside it.
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         contents = container.read(path, "model", VERSION)
+        document, tensors = contents.document, TensorReader(contents.tensors)
+        if (is_kept := document.get("stage") == kept.STAGE) != isinstance(into, nn.Module) or (
+            into is not None and not is_kept
+        ):
+            name = str(document.get("class"))[:80]
+            raise ConfigError(
+                f"{path} holds the tensors of a {name}, and no code. Pass a new instance of the float class as into=."
+                if is_kept
+                else f"{path} holds a whole graph. Leave out into=."
+            )
         try:
-            return _read_model(contents.document, TensorReader(contents.tensors), backend)
+            if into is None:
+                model = _read_model(document, tensors, backend)
+                require(not tensors.unread, f"nothing uses the tensor {min(tensors.unread, default='')!r}")
+                return model
+            kept.read_kept(document, tensors, into, backend, _read_model)
+            return into
         except Unfit as error:
             raise FileError(
                 f"{path} cannot be loaded: {str(error)[:400]}. If a newer fxquant saved it, upgrade; if not, "
@@ -108,7 +135,6 @@ def _read_model(document: dict[str, Any], tensors: TensorReader, backend: str | 
     for path, data in document["attributes"].items():
         with at(f"attribute {path!r}"):
             attributes[path] = read_attribute(data, tensors, backend)
-    require(not tensors.unread, f"nothing uses the tensor {min(tensors.unread, default='')!r}")
     graph = read_graph(items, attributes)
     with at("its graph"):
         return Model.build(graph, attributes, meta, training=False).eval()

@@ -86,9 +86,10 @@ def read_literal(data: Any, nodes: Container[str] = ()) -> Any:
 class TensorWriter:
     """Collects a file's tensors. One that the model uses in several places is stored once."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins_aliases: bool = False) -> None:
+        self._joins = joins_aliases
         self.stored: dict[str, torch.Tensor] = {}
-        self._keys: dict[torch.Tensor, str] = {}
+        self._keys: dict[object, str] = {}
         self._text_left = MAX_HEADER_BYTES
 
     def store(self, tensor: torch.Tensor, path: str) -> str:
@@ -105,9 +106,18 @@ class TensorWriter:
         return self.store(tensor, path)
 
     def key_for(self, tensor: torch.Tensor, path: str) -> str:
-        if tensor not in self._keys:
-            self._keys[tensor] = self.store(tensor, path)
-        return self._keys[tensor]
+        # A fused graph holds its model's tensors as other objects.
+        is_plain = (
+            tensor.layout == torch.strided and tensor.numel() and not (tensor.is_nested or tensor.is_conj())
+        )
+        alias = (
+            (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if is_plain and self._joins
+            else tensor
+        )
+        if alias not in self._keys:
+            self._keys[alias] = self.store(tensor, path)
+        return self._keys[alias]
 
     def write(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
         data: dict[str, Any] = {"tensor": self.key_for(tensor, path)}

@@ -14,7 +14,7 @@ from fxquant.graph.sharing import ConstantPool
 from fxquant.passes.lowering.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
 
 
-def lower(reference: Model, backend: str) -> Model:
+def lower(reference: Model, backend: str, pool: ConstantPool | None = None) -> Model:
     units = units_of(reference)
     needs = {
         node: units[node].needs if node in units else node.all_input_nodes
@@ -25,7 +25,7 @@ def lower(reference: Model, backend: str) -> Model:
     stage_of = {node: number for number, nodes in stages.items() for node in nodes}
     crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
 
-    graph, paths, pool = Graph(), PathChooser.around(reference.graph), ConstantPool()
+    graph, paths, pool = Graph(), PathChooser.around(reference.graph), pool or ConstantPool()
     new: dict[Node, Node] = {}
     regions: dict[str, nn.Module] = {}
     for number, nodes in sorted(stages.items()):

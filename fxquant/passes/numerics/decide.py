@@ -41,6 +41,7 @@ FEWEST_LEVELS = {"linear": 3.0, "conv": 3.0}
 
 _LEAST_PEAK = 255 * LEAST_SCALE
 """The default observers give smaller tensors too coarse a grid."""
+TOO_SMALL = "its weights are too small for a grid"
 _OUTLIERS = "outliers in its input would ruin a static range"
 
 
@@ -59,8 +60,8 @@ def decide_layers(
     for name, scheme in decider.schemes.items():
         if name in keep_float:
             layers[name] = KEPT_IN_FLOAT
-        elif scheme.tunable and _is_tiny(decider.calls[name].module.weight):
-            layers[name] = LayerChoice("float", "its weights are too small for a grid")
+        elif scheme.tunable and is_tiny(decider.calls[name].module.weight):
+            layers[name] = LayerChoice("float", TOO_SMALL)
         else:
             layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
     readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
@@ -225,7 +226,7 @@ def _rows_seen(site: ObserverSite) -> int:
     return int(site.channels.count.max()) if site.has_data and site.channel_axis is not None else 0
 
 
-def _is_tiny(weight: torch.Tensor) -> bool:
+def is_tiny(weight: torch.Tensor) -> bool:
     # One row is enough to clear nearly every weight.
     return bool(weight[0].abs().max() < _LEAST_PEAK and 0 < weight.abs().max() < _LEAST_PEAK)
 

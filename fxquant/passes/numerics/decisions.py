@@ -21,7 +21,7 @@ class LayerChoice:
 
     A conv that has one is also rounded in balance, unless `rounded` says otherwise.
     """
-    rounded: tuple[torch.Tensor, WeightQParams] | None = None
+    rounded: tuple[torch.Tensor | None, WeightQParams] | None = None
     """The int8 rows and their grid, where they are not simply the nearest to the weight over the gain."""
     refined_by: tuple[str, ...] = ()
     """The steps of the accurate recipe that were kept."""

@@ -59,6 +59,10 @@ def round_operands(
         if not point.layers and met and site.has_range:
             rounding = _own_rounding(point, nodes, site, met)
         finest[point.name] = torch.zeros((), dtype=torch.float64, device="cpu")
+        if (
+            not point.layers and met and not site.has_range
+        ):  # it stays in float, and hides nothing that follows
+            finest[point.name] = torch.stack(torch.broadcast_tensors(*met.values())).amin(0)
         if rounding and rounding.qparams and len(rounding.readers) == len(point.layers):
             if refusing := _refusing(rounding, met):
                 note = f"it reads {point.name} in float, as rounding would show in its result"

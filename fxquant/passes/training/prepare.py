@@ -39,7 +39,7 @@ def prepare_for_training(captured: Captured, rules: Rules, fingerprint: str) -> 
     model, schemes = normalise(captured, rules)
     captured.record_tensors()
     model = model.compacted()
-    trainable = {id(scheme): scheme and _for_training(scheme) for scheme in schemes.values()}
+    trainable = {id(scheme): scheme and for_training(scheme) for scheme in schemes.values()}
     schemes = {name: trainable[id(scheme)] for name, scheme in schemes.items()}
     quantized = make_plan(model, schemes).groups
     layers = [layer_call(node) for node in model.graph.nodes if node.name in quantized]
@@ -63,7 +63,7 @@ def _fake_quant_site(point: Point) -> FakeQuantSite:
     return FakeQuantSite(point.name, fake_quantizer(point.scheme.activation))
 
 
-def _for_training(scheme: Scheme) -> Scheme:
+def for_training(scheme: Scheme) -> Scheme:
     """The defaults for calibration stand for the defaults for training."""
     if not scheme.tunable:
         return scheme

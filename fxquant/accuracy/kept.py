@@ -1,0 +1,78 @@
+"""The accurate recipe, and the ranking of layers for `tune`, for models that keep their class."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.accuracy.records import InputRecord
+from fxquant.accuracy.refinement import Recorder, Refinement
+from fxquant.accuracy.search import Suspect
+from fxquant.accuracy.sensitivity import error_from
+from fxquant.capture.batches import Arguments
+from fxquant.core.layouts import to_rows
+from fxquant.eager.conversion import bank_of, watched_slots
+from fxquant.eager.layers.bank import plain_layer
+from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.uses import Use
+from fxquant.eager.layers.watched import Watcher
+from fxquant.eager.settings import Settings, settings_of
+from fxquant.passes.numerics.decisions import DECIDED
+
+
+@contextlib.contextmanager
+def _listening(
+    watchers: Iterable[Watcher], listener: Callable[[Watcher, Use, torch.Tensor], Any]
+) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for watcher in watchers:
+            watcher.listener = listener
+            undo.callback(setattr, watcher, "listener", None)
+        yield
+
+
+def measure_kept(prepared: nn.Module, calibrate: Callable[[], object], progress: bool) -> Refinement:
+    """Its `model` is `prepared` itself, which holds the choices until it is converted."""
+    slots = {slots[0].quantizer: slots[0] for slots in watched_slots(prepared)}
+    records: dict[Watcher, InputRecord] = {}
+
+    def note(watcher: Watcher, use: Use, result: torch.Tensor) -> None:
+        layer = plain_layer(slots[watcher], use.form, use.geometry)
+        if watcher not in records:
+            rows = to_rows(layer.weight, use.form.groups if use.form.kind == "conv_transpose" else None)
+            records[watcher] = InputRecord(use.form.groups, rows.shape[1])
+        records[watcher].add(layer, use.x, result)
+
+    with _listening(slots, note):
+        calibrate()
+    bank = bank_of(prepared)
+    recorder = Recorder(bank.model)
+    for name, (slot, _) in bank.slots.items():
+        layer = recorder.layers[name]
+        recorder.layers[name] = replace(layer, record=records.get(slot.quantizer, layer.record))
+        if layer.scheme.mode == "dynamic":
+            recorder.sites[name] = slot.quantizer.site
+    refinement: Any = Refinement(recorder, progress)
+    choices = [slot.name for slot, _ in bank.slots.values()], DECIDED.of(refinement.model)
+    replace(settings_of(prepared) or Settings("prepared"), decided=choices).attach_to(prepared)
+    refinement.model = prepared
+    return refinement
+
+
+def kept_suspects(
+    prepared: nn.Module, calls: Iterable[Arguments], shown: Callable[[Any], Any]
+) -> list[Suspect]:
+    """Like `suspects_in`. It adds to the statistics of `prepared`."""
+    layers = [
+        (slot, layer) for slot, layer in bank_of(prepared).layers("auto") if isinstance(layer, Int8Layer)
+    ]
+    error, suspects = error_from(prepared, calls), []
+    for slot, layer in shown(layers):
+        with _listening([slot.quantizer], lambda watcher, use, result: layer.run(use)):  # noqa: B023
+            suspects.append(
+                Suspect(slot.name, error(), layer.description.macs, layer.description.mode == "static")
+            )
+    return suspects

@@ -1,0 +1,80 @@
+"""The error at each layer of a model that keeps its class, from the products that it and the float model take."""
+
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fxquant.debug.histograms import Histogram
+from fxquant.debug.layer_errors import LayerError
+from fxquant.eager.graphs.gate import without_graphs
+from fxquant.eager.layers.attention import multi_head_attention
+from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.marked import slots_in
+from fxquant.eager.layers.uses import Use, use_in
+from fxquant.program.formats import Quant, along
+
+
+class _Products(TorchFunctionMode):
+    def __init__(self, note: Callable[[Use, torch.Tensor], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.multi_head_attention_forward:
+            with self:
+                return multi_head_attention(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if (use := use_in(func, args, kwargs or {})) is not None:
+            self._note(use, result)
+        return result
+
+
+class LayerPairs:
+    """Run the float model in `noting_float`, and then the converted one on the same input in `noting_int8`."""
+
+    def __init__(self, float_model: nn.Module, quantized: nn.Module) -> None:
+        self.layers: dict[str, LayerError] = {}
+        weights = dict(float_model.named_parameters(remove_duplicate=False))
+        slots = [slot for slot in slots_in(quantized) if isinstance(slot.quantizer, Int8Layer)]
+        self._names = {slot.quantizer: slot.name for slot in slots}
+        self._by_address = {weights[slot.key].data_ptr(): slot for slot in slots if slot.key in weights}
+        self._expected: dict[str, deque[torch.Tensor]] = defaultdict(deque)
+
+    def noting_float(self) -> _Products:
+        self._expected.clear()
+        return _Products(self._note_float)
+
+    @contextlib.contextmanager
+    def noting_int8(self) -> Iterator[None]:
+        with without_graphs(), _Products(self._note_int8):
+            yield
+
+    def _note_float(self, use: Use, expected: torch.Tensor) -> None:
+        if (slot := self._by_address.get(use.weight.data_ptr())) is None:
+            return
+        layer, d = slot.quantizer, slot.quantizer.description
+        if (
+            use.weight.dim() == 2 and not isinstance(use.weight, nn.Parameter) and use.weight.stride(1) > 1
+        ):  # transposed
+            use = use._replace(form=use.form._replace(flipped=not use.form.flipped))
+        if (alone := layer.run(use._replace(weight=slot.weight))) is None:
+            return
+        error = self.layers.setdefault(slot.name, LayerError(d.kind, d.mode))
+        error.own.add(expected, alone)
+        self._expected[slot.name].append(expected.clone())
+        if d.input is not None and use.form.kind != "embedding":
+            histogram = Histogram.around(f"{slot.name}:in", Quant(**vars(d.input)))
+            gain = along(layer.gain, len(d.shape) - 2) if hasattr(layer, "gain") else 1.0
+            error.inputs.setdefault("", histogram).add(use.x.float() * gain)
+
+    def _note_int8(self, use: Use, actual: torch.Tensor) -> None:
+        """Where values steer the model, its calls may no longer match the float model's. Those are left out."""
+        name = self._names.get(getattr(use.weight, "quantizer", None), "")
+        if self._expected[name] and (expected := self._expected[name].popleft()).shape == actual.shape:
+            self.layers[name].accumulated.add(expected, actual)

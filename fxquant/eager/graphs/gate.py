@@ -1,0 +1,285 @@
+"""Gives each call of a converted module to a fused graph if one fits, and else to the module's own code."""
+
+import contextlib
+import copy
+import os
+import re
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.batches import Arguments
+from fxquant.capture.half import is_half, widened
+from fxquant.capture.structure import cloned, leaves_of, map_leaves
+from fxquant.core.errors import CaptureError
+from fxquant.core.torch_private.dispatch import is_intercepted
+from fxquant.core.torch_private.graphs import has_forward_hooks
+from fxquant.core.torch_private.modules import CALL_OVERRIDE, global_hook_tables, plain_call
+from fxquant.eager.graphs.forms import Formless, form_of
+from fxquant.eager.graphs.fusing import fuse
+from fxquant.eager.graphs.guard import Guard
+from fxquant.eager.graphs.reach import Reach
+from fxquant.eager.graphs.stand_in import StandIn
+from fxquant.eager.graphs.templates import Likeness, Templates
+from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.settings import Settings
+from fxquant.graph.example import ordinary_tensors
+from fxquant.graph.model import Model
+
+MOST_ATTEMPTS = 8
+"""For one module, over all forms of call and all changes to it."""
+_MOST_PROBES = 3
+"""Calls of one form that may change state, as while a cache is filled, before that form is left to the own code."""
+_IMPURE = "a call changes its state or its arguments, or draws random numbers"
+_TRAINABLE = "its parameters need gradients"
+_ATTRIBUTE = "_fxquant_gate"
+
+_learning = threading.Lock()
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def without_graphs() -> Iterator[None]:
+    """In this thread, modules run their own code."""
+    before, _thread.is_closed = getattr(_thread, "is_closed", False), True
+    try:
+        yield
+    finally:
+        _thread.is_closed = before
+
+
+@dataclass(frozen=True)
+class Fused:
+    graph: Model
+    likeness: Likeness
+    weights: int
+    """`Guard.checksum`."""
+    dtypes: tuple[torch.dtype | None, ...] = ()
+    """Those of the output's leaves, for a module in half precision. The graph is in float32."""
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        if not self.dtypes:
+            return self.graph(*args, **kwargs)
+        output, dtypes = (
+            self.graph(*map_leaves(args, widened), **map_leaves(kwargs, widened)),
+            iter(self.dtypes),
+        )
+        return map_leaves(output, lambda y: y if (dtype := next(dtypes)) is None else y.to(dtype))
+
+
+@dataclass
+class Shared:
+    """By the gates of one model."""
+
+    backend: str
+    templates: Templates = field(default_factory=Templates)
+
+    def __reduce__(self) -> Any:
+        return Shared, (self.backend,)
+
+
+class Gate:
+    def __init__(self, module: nn.Module, shared: Shared) -> None:
+        self._module, self._shared = weakref.ref(module, self._forget), shared
+        self._known: dict[Hashable, list[tuple[Guard, Fused | str]]] = {}
+        """Text says why a capture failed."""
+        self._probes, self._attempts = Counter[Hashable](), 0
+        self.stored: list[Fused] = []
+        """Graphs from a file, until a call shows that they are of this module."""
+        self.stored_refusals: dict[str, str] = {}
+        self.reason = ""
+        """Why the module last ran its own code, if it has."""
+        self._latest: tuple[Guard, Fused] | None = None
+        vars(module)[CALL_OVERRIDE] = self
+
+    @property
+    def graphs(self) -> list[Fused]:
+        """Those that the module's next call could run."""
+        known = (pair for pairs in list(self._known.values()) for pair in pairs)
+        return [fused for guard, fused in known if isinstance(fused, Fused) and guard.holds()] + self.stored
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """By their text, the forms of call that no graph can take, and why. A file spares others the attempts."""
+        found = {str(form): _IMPURE for form, count in self._probes.items() if count >= _MOST_PROBES}
+        for form, pairs in list(self._known.items()):
+            found |= {str(form): why for guard, why in pairs[:1] if isinstance(why, str) and guard.holds()}
+        return self.stored_refusals | found
+
+    @property
+    def latest(self) -> Fused | None:
+        """The graph that took the last call, if it still holds."""
+        return self._latest[1] if self._latest and self._latest[0].holds() else next(iter(self.stored), None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if torch.compiler.is_compiling() or getattr(_thread, "is_closed", False):
+            return plain_call(module, args, kwargs)
+        try:
+            if is_intercepted() or torch.is_autocast_enabled("cpu") or any(global_hook_tables()):
+                raise Formless("it is called under autocast, a tracer or a global hook")
+            form = form_of(args, kwargs)
+        except Formless as error:
+            self.reason, form = str(error), None
+        may_learn = form is not None and self._attempts < MOST_ATTEMPTS and self._probes[form] < _MOST_PROBES
+        for guard, fused in self._known.get(form, ()):
+            if not guard.holds():
+                continue
+            if isinstance(fused, str) or (torch.is_grad_enabled() and guard.needs_gradients()):
+                may_learn, self.reason = False, fused if isinstance(fused, str) else _TRAINABLE
+                continue
+            # A graph changes nothing, so it may give up at any point. If the input is bad, the own code will say so.
+            with contextlib.suppress(Exception):
+                result, self._latest = fused(args, kwargs), (guard, fused)
+                return result
+        self._latest = None
+        if not (may_learn and _learning.acquire(blocking=False)):
+            return plain_call(module, args, kwargs)
+        try:
+            results = self._learn(module, form, (args, kwargs))
+        finally:
+            _learning.release()
+        return results[0] if results else plain_call(module, args, kwargs)
+
+    def _learn(self, module: nn.Module, form: Hashable, call: Arguments) -> list[Any]:
+        """The call's result, or nothing if it is still to be made.
+
+        The module's own code runs first, to show whether a call changes anything. Only if it does not may the code
+        be run again: by capture, or, should that fail, so that the children get their turn in this same call.
+        """
+        if obstacle := self.stored_refusals.get(str(form)) or _obstacle(module):
+            self.reason = obstacle
+            return []
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            self.reason = _TRAINABLE
+            return []
+        guard = Guard(module, Reach(module))
+        leaves, generator = leaves_of(call), torch.get_rng_state()
+        with ordinary_tensors():
+            before = cloned(call)
+        with without_graphs():
+            result = plain_call(module, *call)
+        if not (
+            guard.holds() and torch.equal(generator, torch.get_rng_state()) and _is_kept(call, leaves, before)
+        ):
+            self.reason = _IMPURE
+            self._probes[form] += 1
+            return [result]
+        try:
+            with without_graphs(), ordinary_tensors(), warnings.catch_warnings(action="ignore"):
+                fused = self._fused(module, guard, form, before, result)
+            result, own = fused(*call), result
+            _check_alike(own, result)
+        except Exception as error:  # the model's code can fail on stand-ins in any way
+            self._note(form, guard, _cause(error))
+            return []
+        self._note(form, guard, fused)
+        self._latest = guard, fused
+        for layer in module.modules():
+            if isinstance(layer, Int8Layer):
+                layer.release()
+        return [result]
+
+    def _fused(self, module: nn.Module, guard: Guard, form: Hashable, call: Arguments, result: Any) -> Fused:
+        likeness, weights = Likeness.of(module, guard, form), guard.checksum()
+        for stored in self.stored:
+            if stored.weights == weights and stored.likeness.covers(likeness, module, guard, call):
+                with contextlib.suppress(Exception):
+                    stored(*call)
+                    self.stored = [each for each in self.stored if each is not stored]
+                    return stored
+        stand_in = StandIn(module, guard.reach)
+        with stand_in.uncopied():
+            captured = self._shared.templates.capture(
+                module, guard, likeness, stand_in, map_leaves(call, widened)
+            )
+            graph = fuse(captured, stand_in, self._shared.backend)
+        if not any(map(is_half, (*leaves_of(call), *leaves_of(result), *module.parameters()))):
+            return Fused(graph, likeness, weights)
+        return Fused(
+            graph, likeness, weights, tuple(y.dtype if is_half(y) else None for y in leaves_of(result))
+        )
+
+    def _note(self, form: Hashable, guard: Guard, fused: Fused | str) -> None:
+        self._attempts, self.reason = self._attempts + 1, fused if isinstance(fused, str) else ""
+        if self._attempts == MOST_ATTEMPTS:
+            self.reason = f"it has been captured {MOST_ATTEMPTS} times, for other calls or settings"
+        self._known[form] = [(guard, fused), *self._known.get(form, ())]
+
+    def _forget(self, _: object) -> None:
+        """Guards hold the module's attributes, and so this gate. The weights are not to wait for the collector."""
+        vars(self).clear()
+
+    # A copy of the module gets a gate of its own, which starts afresh.
+
+    def __reduce__(self) -> Any:
+        return Gate, (self._module(), self._shared)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Gate":
+        module: Any = self._module()
+        return Gate(copy.deepcopy(module, memo), copy.deepcopy(self._shared, memo))
+
+
+def _cause(error: Exception) -> str:
+    """Its first sentence. Saved models hold it, so a file's folder is left out."""
+    return re.sub(r"(?<= at )\S*[/\\]", "", str(error).partition(". ")[0])[:300] or type(error).__name__
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    for path, part in module.named_modules():
+        if part.training or has_forward_hooks(part):
+            return f"{path or 'it'} {'is in train mode' if part.training else 'has a hook'}"
+    return None
+
+
+def _check_alike(own: Any, fused: Any) -> None:
+    """A last line of defence. The two round at other points, so they differ by far less noise than signal."""
+    for want, got in zip(leaves_of(own), leaves_of(fused), strict=True):
+        if torch.is_tensor(want) and want.is_floating_point() and want.shape == got.shape:
+            want, got = (x.detach().double().nan_to_num(0, 0, 0) for x in (want, got))
+            if (want - got).norm() > want.norm() / 2:
+                raise CaptureError("its graph gives another answer than its code")
+
+
+def _is_kept(call: Arguments, leaves: list[Any], before: Arguments) -> bool:
+    """Whether the arguments hold the same objects as they did, with the same values."""
+    now = leaves_of(call)
+    return len(now) == len(leaves) and all(
+        x is same
+        and (not torch.is_tensor(x) or (x.shape == old.shape and bool(((x == old) | (old != old)).all())))
+        for x, same, old in zip(now, leaves, leaves_of(before), strict=True)
+    )
+
+
+def gate_of(module: nn.Module) -> Gate | None:
+    gate = vars(module).get(CALL_OVERRIDE)
+    return gate if isinstance(gate, Gate) else None
+
+
+def fused_parts(model: nn.Module) -> dict[str, Model]:
+    """By path, the graphs that took their modules' last calls, but for those inside another."""
+    found: dict[str, Model] = {}
+    for path, module in model.named_modules():
+        is_inside = any(path.startswith(f"{outer}.".lstrip(".")) for outer in found)
+        if not is_inside and (gate := gate_of(module)) and (fused := gate.latest):
+            found[path] = fused.graph
+    return found
+
+
+def install_gates(model: nn.Module, settings: Settings) -> None:
+    """For each module that has code of its own around int8 layers. Any graphs that it had are dropped."""
+    if not settings.graphs or os.environ.get("FXQUANT_GRAPHS") == "0":
+        return
+    shared = Shared(settings.backend)
+    for module in model.modules():
+        parts = [part for part in module.children() if not isinstance(part, Int8Layer)]
+        holds_layers = any(isinstance(inner, Int8Layer) for part in parts for inner in part.modules())
+        if holds_layers and type(module).forward is not nn.Module.forward:
+            vars(module)[_ATTRIBUTE] = Gate(module, shared)
