@@ -23,6 +23,8 @@ def _minilm() -> nn.Module:
     return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 
 
+SAMPLES = 256
+"""An eighth of them calibrate."""
 MODELS = {
     "resnet50": (MAIN["resnet50"].build, samples.photographs),
     "minilm": (_minilm, samples.sentences),
@@ -31,18 +33,18 @@ MODELS = {
 
 
 def compare_routes(name: str, data: Path, rounds: int) -> None:
-    model, inputs = MODELS[name][0]().eval(), MODELS[name][1](96, data)
-    batches = [tuple(x[start : start + 8] for x in inputs) for start in range(0, 96, 8)]
+    model, inputs = MODELS[name][0]().eval(), MODELS[name][1](SAMPLES, data)
+    batches = [tuple(x[start : start + 8] for x in inputs) for start in range(0, SAMPLES, 8)]
     prepared = fxquant.prepare(model)
-    for batch in batches[::3]:
+    for batch in batches[::8]:
         prepared(*batch)
     routes = {
-        "quantize": fxquant.quantize(model, batches[::3], to_inputs=tuple, progress=False),
+        "quantize": fxquant.quantize(model, batches[::8], to_inputs=tuple, progress=False),
         "kept": fxquant.convert(prepared),
     }
 
     def answers(each: Any) -> torch.Tensor:
-        outputs = (each(*batch) for batch in batches[1::3] + batches[2::3])
+        outputs = (each(*batch) for index, batch in enumerate(batches) if index % 8)
         return torch.cat([getattr(output, "last_hidden_state", output) for output in outputs])
 
     expected, one = answers(model), [x[-1:] for x in inputs]

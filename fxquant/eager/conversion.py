@@ -47,7 +47,10 @@ def watch_layers(model: nn.Module, mapping: Any, trains: bool) -> None:
 def quantize_weights(model: nn.Module, mapping: Any, settings: Settings) -> None:
     """For the modes that need no calibration. Each float weight is dropped as soon as its layer is there."""
     reasons = {}
-    for slots, form, scheme in candidates_in(model, mapping):
+    # The largest come last, when the others have made room.
+    for slots, form, scheme in sorted(
+        candidates_in(model, mapping), key=lambda each: each.slot.weight.numel()
+    ):
         if form is not None:
             made = (
                 _SET_TO_FLOAT if scheme is None else _uncalibrated(slots[0], form, scheme, settings.backend)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
-from fxquant.program.ownership import owned_copy
+from fxquant.program.ownership import owned_copy, take_over
 
 ALIASES = "shared_constants"
 """A state_dict's table from each key that it leaves out to the key that holds the tensor.
@@ -36,6 +36,11 @@ class ConstantPool:
         if tensor not in self._handed_out:
             self._handed_out.add(tensor := self._copy(tensor))
         return tensor
+
+    def take(self, tensor: torch.Tensor) -> None:
+        """Hand out `tensor` itself, which is contiguous and which nobody else holds."""
+        take_over(tensor)
+        self._handed_out.add(tensor)
 
     def adopt(self, copy: torch.Tensor) -> None:
         """Hand out `copy`, which another pool made, for tensors that equal it."""

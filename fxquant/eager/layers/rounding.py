@@ -13,10 +13,12 @@ from fxquant.core.qparams import WeightQParams
 from fxquant.eager.layers.int8 import Description, Int8Layer
 from fxquant.eager.layers.marked import Slot
 from fxquant.eager.layers.uses import Form
+from fxquant.graph.sharing import ConstantPool
 from fxquant.observers import grids
 from fxquant.observers.weights import weight_qparams
+from fxquant.program.ownership import owned_copy
 
-_PIECE = 2**20
+_PIECE = 2**18
 """Elements that are held as float32 at a time, so that a large head does not set the peak of memory."""
 
 
@@ -31,7 +33,7 @@ def nearest_levels(slot: Slot, form: Form, scheme: Scheme) -> tuple[torch.Tensor
     rows = to_rows(layout_of(slot, form), form.groups if is_transposed else None)
     is_per_row = getattr(scheme.weight(), "qscheme", None) in grids.PER_CHANNEL and scheme.tunable
     pieces = rows.split(max(_PIECE // rows.shape[1], 1) if is_per_row else len(rows))
-    values = torch.empty(rows.shape, dtype=torch.int8, device=rows.device)
+    values = owned_copy(torch.zeros((), dtype=torch.int8, device=rows.device).expand(rows.shape))
     found = []
     for piece, part in zip(pieces, values.split(len(pieces[0])), strict=True):
         try:
@@ -65,7 +67,9 @@ def int8_layer(
         macs=0 if form.kind == "embedding" else positions * math.prod(shape),
         **fields,
     )
-    return Int8Layer(slot.name, description, constants_for(description, rows, grid, extras), backend)
+    constants, pool = constants_for(description, rows, grid, extras), ConstantPool()
+    pool.take(constants["values"])
+    return Int8Layer(slot.name, description, constants, backend, pool)
 
 
 def constants_for(
@@ -73,7 +77,7 @@ def constants_for(
 ) -> dict[str, torch.Tensor]:
     values = pack_int4(rows) if d.is_packed else from_rows(rows, d.shape, d.transposed_groups)
     zero_point = grid.zero_point if grid.zero_point.any() else None
-    constants = {"values": values, "scale": grid.scale, "zero_point": zero_point, **extras}
+    constants = {"values": values.contiguous().data, "scale": grid.scale, "zero_point": zero_point, **extras}
     return {name: x for name, x in constants.items() if x is not None}
 
 
