@@ -12,6 +12,7 @@ from torch import nn
 import fxquant
 from fxquant.eager.graphs import templates
 from tests.eager.kept import Experts, assert_int8, fused, kept, mlp, tokens
+from tests.support import torchscript
 from tests.support.checks import rows_of, sqnr
 from tests.support.nets import TinyResNet, image
 
@@ -157,7 +158,7 @@ def test_tune_moves_the_layer_that_hurts(model):
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_traced_model_saves_and_loads(tmp_path):
     model, x = mlp(64, 128, 32), tokens(5)
-    torch.jit.trace(fxquant.quantize_dynamic(model), tokens()).save(tmp_path / "model.pt")
+    torchscript.trace(fxquant.quantize_dynamic(model), tokens()).save(tmp_path / "model.pt")
     assert 30 < sqnr(model(x), torch.jit.load(tmp_path / "model.pt")(x)) < 60
 
 

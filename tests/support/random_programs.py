@@ -88,7 +88,7 @@ def random_edit(dice, count):
         stage.shift = torch.tensor(amount)
 
     def replace_child(stage):
-        stage.after = nn.Hardtanh(min(amount, 0), max(amount, 0)).eval()
+        stage.after = nn.LeakyReLU(-0.7).eval()
 
     def add_hook(stage):
         stage.after.register_forward_hook(lambda module, inputs, output: -output)
