@@ -8,13 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fxquant.core.errors import InputError
 from fxquant.program.checks import Checker
 from fxquant.program.frame import Frame
 from fxquant.program.mixing import Mixing, by_rows
 from fxquant.program.nan_masks import Mask, Reach, any_along, part
 from fxquant.program.onnx.attention import additive, attention, for_each_head
-from fxquant.program.onnx.nodes import FLOAT
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Step, Unary
 from fxquant.program.shapes import broadcast, normal_axis
@@ -156,23 +154,8 @@ class Embedding(Unary):
         return (*shapes[self.source], self.weight.shape[1])
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
-        indices, count = frame.stored[self.source].flatten(), self.weight.shape[0]
-        outside = indices[(indices < 0) | (indices >= count)]
-        if outside.numel():
-            raise InputError(
-                f"{self.name}: index {int(outside[0])} is outside the table. Pass indices from 0 to {count - 1}."
-            )
-        return self.weight.rows(frame.constants, chosen=indices).floats().reshape(frame.shapes[self.output])
+        rows = self.weight.look_up(frame.constants, frame.stored[self.source].flatten(), self.name)
+        return rows.reshape(frame.shapes[self.output])
 
     def write_onnx(self, w: StepWriter) -> str:
-        indices, rows = w.real(self.source), self.weight.rows(w.constants).filled_up()
-        if rows.scale is None:
-            return w.op("Gather", rows.values, indices)
-        if rows.bits == 4 or rows.group_size is not None:
-            picked = w.op("Gather", rows.write_onnx(w, rows.values, axis=0), indices)
-            return w.padded(picked, w.rank(self.output), [(0, -rows.filler)])
-        # Picking rows first spares each call the dequantizing of the whole table.
-        picked = w.op("Cast", w.op("Gather", rows.values, indices), to=FLOAT)
-        if rows.zero_point.any():
-            picked = w.op("Sub", picked, w.op("Gather", rows.zero_point[:, None], indices))
-        return w.op("Mul", picked, w.op("Gather", rows.scale[:, None], indices))
+        return self.weight.write_look_up(w, w.real(self.source), w.rank(self.source))

@@ -7,11 +7,12 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
+from fxquant.core.errors import InputError
 from fxquant.core.layouts import to_rows, unpack_int4
 from fxquant.core.qparams import WeightQParams
 from fxquant.program.checks import FLOAT32, Checker
 from fxquant.program.formats import Constants
-from fxquant.program.onnx.nodes import Int4
+from fxquant.program.onnx.nodes import FLOAT, Int4
 from fxquant.program.onnx.writer import StepWriter
 
 _LARGEST_BIAS = 2.0**30
@@ -72,6 +73,30 @@ class Weight:
         zeros = values.new_zeros(len(values) if scale is None else scale.shape, dtype=torch.float32)
         zero_point = zeros if self.zero_point is None else constants[self.zero_point][picked]
         return Rows(values, scale, zero_point, self.bits, self.group_size)
+
+    def look_up(self, constants: Constants, indices: torch.Tensor, layer: str) -> torch.Tensor:
+        """A table's rows as floats, for a vector of indices that may be bad."""
+        count = self.shape[0]
+        outside = indices[(indices < 0) | (indices >= count)]
+        if outside.numel():
+            raise InputError(
+                f"{layer}: index {int(outside[0])} is outside the table. Pass indices from 0 to {count - 1}."
+            )
+        return self.rows(constants, chosen=indices).floats()
+
+    def write_look_up(self, w: StepWriter, indices: str, rank: int) -> str:
+        """`rank` is that of the indices."""
+        rows = self.rows(w.constants).filled_up()
+        if rows.scale is None:
+            return w.op("Gather", rows.values, indices)
+        if rows.bits == 4 or rows.group_size is not None:
+            picked = w.op("Gather", rows.write_onnx(w, rows.values, axis=0), indices)
+            return w.padded(picked, rank + 1, [(0, -rows.filler)])
+        # Picking rows first spares each call the dequantizing of the whole table.
+        picked = w.op("Cast", w.op("Gather", rows.values, indices), to=FLOAT)
+        if rows.zero_point.any():
+            picked = w.op("Sub", picked, w.op("Gather", rows.zero_point[:, None], indices))
+        return w.op("Mul", picked, w.op("Gather", rows.scale[:, None], indices))
 
 
 @dataclass(frozen=True)

@@ -23,16 +23,21 @@ class GraphBuilder:
         self._readers: Counter[str] = Counter()
 
     def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        return self.op_with_results(op, 1, *inputs, **attributes)[0]
+
+    def op_with_results(self, op: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
         names = [x if x is None or isinstance(x, str) else self.constant(x) for x in inputs]
         attributes = {
             key: int(value) if isinstance(value, bool) else value for key, value in attributes.items()
         }
-        name, self.last_op = self._name(op), op
-        self.values[name] = result = ir.Value(name=name)
+        results, self.last_op = [self._name(op) for _ in range(count)], op
+        self.values.update({name: ir.Value(name=name) for name in results})
         operands = [self.values[each] if each else None for each in names]
-        node = ir.node(op, operands, attributes, outputs=[result], name=name)
+        node = ir.node(
+            op, operands, attributes, outputs=[self.values[name] for name in results], name=results[0]
+        )
         self.graph.append(node) if self.place is None else self.graph.insert_before(self.place, node)
-        return name
+        return results
 
     def constant(self, value: Any, shared: bool = True) -> str:
         """Later callers that do not share it get a Slice of all of it, which runtimes fold on loading.

@@ -36,6 +36,9 @@ class Nodes(Protocol):
     def op(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node. An input is a value's name, None for one left out, or anything that `constant` takes."""
 
+    def op_with_results(self, op: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """Like `op`, for a node with `count` outputs."""
+
     def constant(self, value: Any, shared: bool = True) -> str:
         """A tensor, number or list. Python's ints become int64, and every float becomes float32.
 

@@ -38,7 +38,7 @@ class StepWriter:
         conv_ranges: Mapping[str, Range] | None = None,
         unsigned_weights: bool = False,
     ) -> None:
-        self.op, self.constant = builder.op, builder.constant
+        self.op, self.op_with_results, self.constant = builder.op, builder.op_with_results, builder.constant
         self._builder = builder
         self.program, self.constants = program, {name: tensor.cpu() for name, tensor in constants.items()}
         self.unsigned_weights, self.conv_ranges = unsigned_weights, conv_ranges
@@ -91,6 +91,15 @@ class StepWriter:
     def rounded(self, x: str, quant: Quant) -> str:
         """`x` after a Q and a DQ node with the scale and zero point of `quant`."""
         return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *_grid(quant)), *_grid(quant))
+
+    def dynamic_grid(self, x: str, axes: Sequence[int], qmax: float) -> tuple[str, str]:
+        """The scale and the zero point that spread 0..`qmax` over zero and the range along `axes`."""
+        least = self.op("Min", self.op("ReduceMin", x, axes), 0.0)
+        most = self.op("Max", self.op("ReduceMax", x, axes), 0.0)
+        scale = self.op(
+            "Max", self.op("Div", self.op("Sub", most, least), qmax), torch.finfo(torch.float32).tiny
+        )
+        return scale, self.op("Round", self.op("Div", self.op("Neg", least), scale))
 
     def absorb_gain(self, step: Step, mixed_axes: Sequence[int] | None = None) -> None:
         """Work on values times the output's gain, unless that runs along an axis that the step mixes."""

@@ -13,12 +13,12 @@ from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program.formats import Constants
 from fxquant.program.program import Program
-from fxquant.steps import Embedding
+from fxquant.steps import Embedding, Weight
 
 _TASK_ELEMENTS = 4096
 
 
-def _integers(k: Builder, row: Value, column: Value, bits: int, lanes: int) -> Value:
+def table_integers(k: Builder, row: Value, column: Value, bits: int, lanes: int) -> Value:
     """The table's integers from `column` on, which is even for more than one lane of 4 bits."""
     if bits == 8:
         return k.load(I8.x(lanes), row + column).to(I32)
@@ -48,8 +48,16 @@ def look_up(k: Builder, index_size: int, bits: int, has_zero_points: bool, desti
             middle = k.where((first & 1).equals(0), end - (end - first) % k.lanes, first)
             for start, stop, lanes in ((first, middle, k.lanes), (middle, end, 1)):
                 with k.loop(start, stop, lanes) as column:
-                    real = (_integers(k, row, column, bits, lanes).to(F32) - zero_point) * scale
+                    real = (table_integers(k, row, column, bits, lanes).to(F32) - zero_point) * scale
                     y.store(real, out + column * y.itemsize, column, may_be_nan=False)
+
+
+def table_arguments(weight: Weight, resources: Resources) -> dict[str, Any]:
+    names = {"table": weight.values, "scales": weight.scale, "zero_points": weight.zero_point}
+    (rows, width), group = weight.shape, weight.group_size or weight.shape[1]
+    sizes = {"rows": rows, "width": width, "pitch": ceil_div(width * weight.bits, 8)}
+    addresses = {role: resources.borrow(resources.constants[name]) for role, name in names.items() if name}
+    return {**sizes, "group": group, "groups": ceil_div(width, group), **addresses}
 
 
 @implements(Embedding)
@@ -62,16 +70,11 @@ class EmbeddingKernel(StepKernel[Embedding]):
 
     def __init__(self, step: Embedding, resources: Resources) -> None:
         super().__init__(step, resources)
-        weight = step.weight
-        names = {"table": weight.values, "scales": weight.scale, "zero_points": weight.zero_point}
-        self._addresses: dict[str, Any] = {
-            role: resources.borrow(resources.constants[name]) for role, name in names.items() if name
-        }
+        self._table = table_arguments(step.weight, resources)
 
     def plan(self, plan: LaunchPlan) -> None:
         weight, indices = self.step.weight, plan.view(self.step.inputs[0])
-        (rows, width), count = weight.shape, math.prod(indices.shape)
-        block, group = ceil_div(_TASK_ELEMENTS, width), weight.group_size or width
+        count, block = math.prod(indices.shape), ceil_div(_TASK_ELEMENTS, weight.shape[1])
         with writable(plan, self.step.output, -1) as output:
             options = indices.itemsize, weight.bits, weight.zero_point is not None, output.storage(plan)
             plan.launch(
@@ -80,13 +83,8 @@ class EmbeddingKernel(StepKernel[Embedding]):
                 indices=indices.address,
                 count=count,
                 block=block,
-                rows=rows,
-                width=width,
-                pitch=ceil_div(width * weight.bits, 8),
-                group=group,
-                groups=ceil_div(width, group),
                 y_pitch=output.view.pitch(-1),
                 **outer_arguments(zip(indices.shape[::-1], indices.strides[::-1], strict=True)),
                 **output.arguments(plan, "y"),
-                **self._addresses,
+                **self._table,
             )
