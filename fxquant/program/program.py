@@ -78,7 +78,7 @@ class Step:
         raise NotImplementedError
 
     def nan_mask(self, mask: Mask, reach: Reach) -> Any:
-        """Where the output is NaN, if the first input is at `mask`. A step with a CPU kernel needs this."""
+        """Where the output is NaN, if the first input is at `mask`. Without it, NaN takes the portable kernel."""
         raise NotImplementedError
 
     def write_onnx(self, w: "StepWriter") -> Any:

@@ -69,7 +69,7 @@ def _run_around_nan(
 ) -> list[torch.Tensor] | None:
     """The outputs of `run(inputs, before_range)` with NaN where it belongs, all as float32.
 
-    None if the inputs hold no NaN, or if the kernels give up without it too.
+    None if the inputs hold no NaN, if a step cannot say where it goes, or if the kernels give up without it too.
     """
     known = shapes.infer(program, constants, [x.shape for x in inputs])
     if any(0 in shape for shape in known.values()) or not all(map(is_in_memory, inputs)):
@@ -83,7 +83,10 @@ def _run_around_nan(
             numbers[position] = x.detach().nan_to_num(_STAND_IN, math.inf, -math.inf)
     if not reach.masks:
         return None
-    ranged = _follow(program, reach)
+    try:
+        ranged = _follow(program, reach)
+    except NotImplementedError:
+        return None
 
     def before_range(name: str, view: View, address: int) -> None:
         if name in ranged:

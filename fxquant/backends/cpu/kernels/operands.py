@@ -67,6 +67,21 @@ def as_rows(plan: LaunchPlan, name: str, axis: int) -> Operand:
     return Operand(name, plan.rows(name, axis))
 
 
+def float_rows(
+    plan: LaunchPlan, name: str, order: Sequence[int] = (), free_axis: int | None = None, dense: bool = False
+) -> View:
+    """A value as float32, with its axes in `order`. The last is contiguous, and the others list evenly spaced
+    rows, but for `free_axis`, which may have any stride."""
+    view = as_float(plan, name, -1).view if name in plan.formats else plan.view(name)
+    view = view.permuted(order) if order else view
+    rows = view if free_axis is None else view.narrowed(free_axis, 0, 1)
+    if rows.is_dense(-1) if dense else rows.pitch(-1) is not None:
+        return view
+    copy = plan.temporary(view.shape, itemsize=4)
+    plan.copy(view, copy)
+    return copy
+
+
 @contextmanager
 def writable(
     plan: LaunchPlan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
