@@ -19,6 +19,7 @@ from fxquant.debug.histograms import Histogram
 from fxquant.debug.outline import op_name, step_mode
 from fxquant.debug.replay import LoneStep, Walker
 from fxquant.graph.edits import module_of
+from fxquant.graph.example import tensors_in
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.meta import FRONTEND
 from fxquant.graph.model import Model
@@ -130,6 +131,8 @@ class _ExactValues:
         """The float counterpart of `actual`, if there is one."""
         while name not in self._known and (item := next(self._walk, None)):
             node, value = item
+            if facts(node).other_macs:  # A recurrent layer is judged by its first result.
+                value = next(iter(tensors_in(value)), None)
             if name_of(node) in self._last_reader and isinstance(value, torch.Tensor):
                 self._known[name_of(node)] = value.clone() if facts(node).effect else value
         found = self._known.get(name)
@@ -185,7 +188,11 @@ class _RegionProbe:
         self._steps = [LoneStep(s, program.formats, self._constants, region.backend) for s in program.steps]
         self._own: dict[str, tuple[dict[str, Quant], LoneStep]] = {}
         for step, lone, grids in zip(program.steps, self._steps, _answered_for(program), strict=True):
-            if grids or isinstance(getattr(step, "weight", None), steps.Weight):
+            if (
+                grids
+                or isinstance(step, steps.Weighted)
+                or isinstance(getattr(step, "weight", None), steps.Weight)
+            ):
                 is_same = grids.keys() == program.formats.keys() & set(step.inputs)
                 alone = lone if is_same else LoneStep(step, grids, self._constants, region.backend)
                 self._own[step.output] = grids, alone
@@ -202,12 +209,14 @@ class _RegionProbe:
         actual: Values = dict(zip(program.inputs, inputs, strict=True))
         ideal: Values = dict(zip(program.inputs, exact_inputs, strict=True))
         for step, lone, dropped in zip(program.steps, self._steps, self._dropped, strict=True):
-            actual[step.output] = result = lone(actual)
-            name = self.results.get(step.output)
+            actual |= lone(actual)
+            result, name = actual[step.output], self.results.get(step.output)
             expected = None if name is None else exact.like(name, result)
-            if expected is None:
-                ideal[step.output] = ideal[step.inputs[0]] if isinstance(step, steps.Convert) else lone(ideal)
-            else:
+            if expected is None or len(step.output_names) > 1:
+                ideal |= (
+                    {step.output: ideal[step.inputs[0]]} if isinstance(step, steps.Convert) else lone(ideal)
+                )
+            if expected is not None:
                 ideal[step.output] = expected
                 if step.output in self._own:
                     self._measure(step, ideal, result)
@@ -221,7 +230,7 @@ class _RegionProbe:
         grids, lone = self._own[step.output]
         layer = self._pair.layer(step.name, self._notes[step.name].op, step_mode(step, self._program))
         layer.accumulated.add(ideal[step.output], result)
-        layer.own.add(ideal[step.output], lone(ideal))
+        layer.own.add(ideal[step.output], lone(ideal)[step.output])
         for value, quant in grids.items():
             x = ideal[value]
             if quant.gain is not None:

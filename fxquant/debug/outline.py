@@ -35,6 +35,7 @@ from fxquant.program.program import Program, Step
 from fxquant.program.sizes import Shape
 
 Kind = Literal["input", "constant", "size", "observer", "rounding", "op", "output"]
+_WITH_WORK = steps.Layer, steps.Weighted
 _STEP_SETTINGS = ("kernel", "stride", "dilation", "padding", "groups", "amounts", "axis", "axes", "size")
 
 
@@ -201,7 +202,9 @@ def _node_mode(node: Node) -> str:
     plan = PLAN.get(owner(node))
     if plan is not None and (group := plan.groups.get(node.name)):
         return group.scheme.mode
-    if isinstance(module_of(node), ReferenceEmbedding) or (plan is not None and node.name in plan.tables):
+    if plan is not None and node.name in plan.tables:
+        return "weight_only" if plan.tables[node.name].mode == "weight_only" else "dynamic"
+    if isinstance(module_of(node), ReferenceEmbedding):
         return "weight_only"
     if plan is not None and facts(node).kernel:
         return "auto"  # the statistics will decide whether it reads int8
@@ -264,7 +267,7 @@ def _step_entries(call: Node, region: Region, ids: Mapping[Node, str]) -> Iterat
             kernel=kernels.get(step.name, ""),
             region=name_of(call),
             # A region that was converted earlier has noted its work on another example.
-            macs=step.macs(known) if note.macs and known and isinstance(step, steps.Layer) else note.macs,
+            macs=step.macs(known) if note.macs and known and isinstance(step, _WITH_WORK) else note.macs,
             fused=note.fused,
             settings=_step_settings(step, quant),
             notes=note.notes,
@@ -278,7 +281,7 @@ def _example_shapes(region: Region, inputs: list[TensorInfo | None]) -> Mapping[
 
 def step_mode(step: Step, program: Program) -> str:
     weight = getattr(step, "weight", None)
-    if isinstance(step, steps.Layer) and step.mode != "float":
+    if isinstance(step, _WITH_WORK) and step.mode != "float":
         return step.mode
     if isinstance(weight, steps.Weight):
         return "float" if weight.scale is None else "weight_only"

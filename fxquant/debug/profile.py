@@ -177,7 +177,7 @@ class _Session:
     def _count_region(self, name: str, region: Region, inputs: tuple[torch.Tensor, ...]) -> Any:
         known = shapes.infer(region.program, region.constants, [x.shape for x in inputs])
         for step in region.program.steps:
-            if isinstance(step, steps.Layer):
+            if isinstance(step, steps.Layer | steps.Weighted):
                 self.macs[inside(self._meter.regions[name][0], step.name)] += step.macs(known)
         with self._counter.paused():  # the portable backend's convs are those above
             return region.executable(inputs)

@@ -48,12 +48,13 @@ class LoneStep:
         formats = {new: grids[value] for value, new in rounded.items()}
         converts = [steps.Convert(name=step.name, inputs=(old,), output=new) for old, new in rounded.items()]
         step = replace(step, inputs=tuple(rounded.get(value, value) for value in step.inputs))
-        alone = Program(self.reads, (step.output,), (*converts, step), formats)
+        alone = Program(self.reads, step.output_names, (*converts, step), formats)
         used = {name: constants[name] for name in _strings((step, *formats.values())) if name in constants}
         self._executable = Executable(alone, used, backend)
 
-    def __call__(self, values: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return self._executable([values[name] for name in self.reads])[0]
+    def __call__(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        outputs = self._executable([values[name] for name in self.reads])
+        return dict(zip(self._executable.program.outputs, outputs, strict=True))
 
 
 def _strings(value: Any) -> Iterator[str]:

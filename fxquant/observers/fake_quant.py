@@ -169,6 +169,15 @@ def fake_quantizer(factory: Factory) -> Any:
     return made if hasattr(made, "enable_fake_quant") else FakeQuantize(lambda: made)
 
 
+def row_fake_quantizer(factory: Factory) -> Any:
+    """For a weight, which is rounded as rows, one per output channel."""
+    made = fake_quantizer(factory)
+    for part in made.modules():
+        if hasattr(part, "ch_axis"):
+            part.ch_axis = 0
+    return made
+
+
 class LastGrid(ObserverBase):
     """The grid that a fake quantizer last rounded to. torch.ao's would work out a slightly different one."""
 

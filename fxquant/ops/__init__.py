@@ -4,6 +4,7 @@ from fxquant.ops import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    bags,
     conv,
     einsum,
     embedding,
@@ -13,7 +14,9 @@ from fxquant.ops import (  # noqa: F401
     padding,
     pooling,
     products,
+    recurrent,
     reductions,
     resizing,
+    stacked,
     views,
 )

@@ -37,7 +37,9 @@ class Einsum(KernelOp):
         yield Sample(lambda x, w: torch.einsum("bchw,oc->bohw", x, w), random_weight(3, 4))
         yield Sample(lambda x, w: torch.einsum("hwij, ...hw -> ...ji", [w, x]), random_weight(6, 6, 2, 3))
         yield Sample(lambda x, w: torch.einsum("...d,de", x, w), random_weight(6, 5))
-        yield Sample(lambda x, w: torch.einsum("bchw,cwv->bchv", x, w), random_weight(4, 6, 2), in_float=True)
+        yield Sample(
+            lambda x, w: torch.einsum("bchw,chwv->bchv", x, w), random_weight(4, 6, 6, 2), in_float=True
+        )
 
 
 @register_op

@@ -18,7 +18,7 @@ from fxquant.observers.base import Factory
 from fxquant.observers.weights import weight_qparams
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder, Unsupported
-from fxquant.ops.layer import as_parameter, parameters_behind, quantized_weight
+from fxquant.ops.layer import as_parameter, parameters_behind, quantized_weight, table_grid
 from fxquant.ops.samples import Sample, random_weight
 
 _FOR_TRAINING = {"scale_grad_by_freq": False, "sparse": False}
@@ -77,7 +77,9 @@ class Embedding(KernelOp):
             raise Unsupported("its table is computed, or changed by max_norm")
         indices = build.value(call["input"], (torch.int64, torch.int32))
         if isinstance(table, ReferenceEmbedding):
-            weight = quantized_weight(table.values, table.weight_qparams, build)
+            weight = quantized_weight(
+                table.values, table_grid(table.weight_qparams, table.values.shape[1]), build
+            )
         else:
             weight = steps.Weight(build.constant("weight", table.weight), None, tuple(table.weight.shape))
         if 0 in weight.shape:

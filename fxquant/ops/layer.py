@@ -1,5 +1,6 @@
 """What convs, transposed convs and linears have in common: a weight with one row per output channel."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
+from fxquant.core.qparams import WeightQParams
 from fxquant.graph.edits import is_constant, target_of, upstream
 from fxquant.graph.registry import Call, call_of
 from fxquant.ops.base import KernelOp, setting
@@ -89,20 +91,31 @@ def layer_call(node: Node) -> LayerCall:
 
 
 def quantized_weight(
-    values: torch.Tensor, grid: Any, build: StepBuilder, transposed_groups: int | None = None
+    values: torch.Tensor,
+    grid: Any,
+    build: StepBuilder,
+    transposed_groups: int | None = None,
+    role: str = "weight",
 ) -> Weight:
     """The constants for int8 `values` on a `WeightQParams` grid. Grouped grids of 4 bits are packed."""
     is_packed = grid.group_size is not None and grid.qmin >= -8 and grid.qmax <= 7
     stored = pack_int4(to_rows(values, transposed_groups)) if is_packed else values
     zero_point = grid.zero_point if grid.zero_point.any() else None
     return Weight(
-        values=build.constant("weight", stored),
-        scale=build.constant("weight_scale", grid.scale),
+        values=build.constant(role, stored),
+        scale=build.constant(f"{role}_scale", grid.scale),
         shape=tuple(values.shape),
-        zero_point=build.optional_constant("weight_zero_point", zero_point),
+        zero_point=build.optional_constant(f"{role}_zero_point", zero_point),
         bits=4 if is_packed else 8,
         group_size=grid.group_size,
     )
+
+
+def table_grid(grid: WeightQParams, width: int) -> WeightQParams:
+    """Only grouped grids are packed, so one of 4 bits for whole rows is stated as one group in each."""
+    if grid.group_size is not None or grid.qmin < -8 or grid.qmax > 7:
+        return grid
+    return replace(grid, scale=grid.scale[:, None], zero_point=grid.zero_point[:, None], group_size=width)
 
 
 def set_weights(module: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:

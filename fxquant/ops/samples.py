@@ -15,7 +15,7 @@ class Sample:
 
     An argument that is a function is applied to `x` first, which gives a second operand.
     `shape` is that of `x` without its batch axis. With `indices`, `x` holds integers below that number.
-    `in_float` says that the call has no kernel.
+    `in_float` says that the call has no kernel. `result` picks one of several results.
     """
 
     def __init__(
@@ -25,10 +25,11 @@ class Sample:
         shape: tuple[int, ...] = (4, 6, 6),
         indices: int | None = None,
         in_float: bool = False,
+        result: int | None = None,
         **kwargs: Any,
     ) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
-        self.shape, self.indices, self.in_float = shape, indices, in_float
+        self.shape, self.indices, self.in_float, self.result = shape, indices, in_float, result
 
 
 def each(targets: Spelling | Iterable[Any], *args: Any, **kwargs: Any) -> list[Sample]:

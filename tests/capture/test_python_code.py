@@ -154,9 +154,7 @@ def test_packed_sequences(is_imported, tmp_path):
 
     model = net(forward, a=nn.Linear(8, 8), lstm=nn.LSTM(8, 8, batch_first=True), b=nn.Linear(8, 8))
     quantized = converted_on(model, (torch.randn(8, 6, 8), torch.randint(3, 7, (8,))))
-    assert [row.name for row in fxquant.summary(quantized).rows if row.macs and row.mode == "float"] == [
-        "lstm"
-    ]
+    assert fxquant.summary(quantized).int8_share == 1
     fxquant.save(quantized, tmp_path / "model")
     assert_matches(model, fxquant.load(tmp_path / "model"), (torch.randn(2, 9, 8), torch.tensor([2, 7])))
 

@@ -59,9 +59,10 @@ FLOAT_WORK = {
 
 @pytest.mark.parametrize("frontend", ["auto", "export"])
 @pytest.mark.parametrize("kind", FLOAT_WORK)
-def test_the_share_counts_layers_that_have_no_kernel(kind, frontend, tmp_path):
+def test_the_share_counts_the_work_of_other_layers_in_float(kind, frontend, tmp_path):
     forward, make, macs = FLOAT_WORK[kind]
-    quantized = converted_on(after_linear(forward, make()), (sequence(),), frontend=frontend)
+    mapping = fxquant.QConfigMapping().set_module_name("fc", fxquant.get_default_qconfig())
+    quantized = converted_on(after_linear(forward, make()), (sequence(),), mapping, frontend=frontend)
     int8 = ROWS * WIDTH * WIDTH
     for form in (quantized, reloaded(quantized, tmp_path), pickle.loads(pickle.dumps(quantized))):
         assert fxquant.summary(form).int8_share == pytest.approx(int8 / (int8 + macs))
@@ -131,22 +132,24 @@ def with_rule(kind, qconfig=None):
 
 @pytest.mark.parametrize("frontend", ["auto", "export"])
 def test_a_layer_without_a_kernel_is_warned_of_if_it_is_large_or_has_a_rule(frontend):
-    def lstm(width):
-        return net(lambda m, x: m.fc(x).sum() + m.lstm(x)[0], fc=nn.Linear(8, 256), lstm=nn.LSTM(8, width))
+    def bilinear(width):
+        return net(
+            lambda m, x: m.fc(x).sum() + m.pair(x, x), fc=nn.Linear(8, 256), pair=nn.Bilinear(8, 8, width)
+        )
 
     def said(model, mapping):
         return warnings_of(model, mapping, sequence(), frontend=frontend)
 
-    assert "stay in float: lstm" in said(lstm(16), None)
-    assert "42.9% of the multiply-adds" in said(lstm(16), None)
-    assert "stay in float: lstm" in said(lstm(1), with_rule(nn.LSTM, fxquant.default_dynamic_qconfig))
-    assert said(lstm(1), None) == said(lstm(16), with_rule(nn.LSTM)) == ""
+    assert "stay in float: pair" in said(bilinear(24), None)
+    assert "42.9% of the multiply-adds" in said(bilinear(24), None)
+    assert "stay in float: pair" in said(bilinear(1), with_rule(nn.Bilinear, fxquant.default_dynamic_qconfig))
+    assert said(bilinear(1), None) == said(bilinear(24), with_rule(nn.Bilinear)) == ""
 
 
 def test_a_table_is_warned_of_only_if_the_config_is_for_tables():
     model = net(
         lambda m, ids: m.fc(m.bag(ids) + m.table(ids[:, 0])),
-        bag=nn.EmbeddingBag(10, 8),
+        bag=nn.EmbeddingBag(10, 8, max_norm=1.0),
         table=nn.Embedding(10, 8),
         fc=nn.Linear(8, 8),
     )

@@ -11,6 +11,8 @@ from tests.io.runtimes import in_each_runtime
 from tests.support.checks import prepared_on, sqnr
 
 REFERENCE_MODULES = ("fxquant.nn.reference", "fxquant.nn.embedding")
+OFFSET_ARITHMETIC = ("sym_numel", "arange", "reshape")
+"""Export shows how torch turns rows of indices into bags with offsets. No kernel computes integers."""
 
 
 class Use(nn.Module):
@@ -21,7 +23,7 @@ class Use(nn.Module):
         target, arguments = sample.target, dict(enumerate(sample.args)) | sample.kwargs
         if isinstance(target, type):
             target, arguments = target(*sample.args, **sample.kwargs), {}
-        self.target, self.keys = target, list(arguments)
+        self.target, self.keys, self.result = target, list(arguments), sample.result
         for key, value in arguments.items():
             is_table = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
             (self.register_buffer if is_table else self.__setattr__)(f"argument_{key}", value)
@@ -32,7 +34,8 @@ class Use(nn.Module):
         args = [values.pop(key) for key in self.keys if type(key) is int]
         if isinstance(self.target, str):
             return getattr(x, self.target)(*args, **values)
-        return self.target(x, *args, **values)
+        y = self.target(x, *args, **values)
+        return y if self.result is None else y[self.result]
 
 
 def layer_for(shape):
@@ -110,6 +113,7 @@ def check_op(op, folder):
         for index, sample in enumerate(samples):
             own = [row for row in in_torch if row.name.replace(":", ".").startswith(f"uses.{index}.")]
             own += [row for row in in_torch if row.name == f"uses.{index}"]
+            own = [row for row in own if not (sample.indices and row.op in OFFSET_ARITHMETIC)]
             assert bool(own) == sample.in_float, f"{frontend}: sample {index} runs {own} in torch"
         for model in (reference, portable):
             fxquant.save(model, folder / "model")

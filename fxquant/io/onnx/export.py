@@ -21,6 +21,7 @@ from fxquant.nn.rounding import uncalibrated_error
 from fxquant.passes.lowering.lower import lower
 from fxquant.program.onnx.nodes import ExportError, Nodes
 from fxquant.program.onnx.writer import StepWriter
+from fxquant.steps import Recurrent
 
 _LARGEST_FILE = 2**31 - 2**20
 
@@ -99,6 +100,12 @@ def _converted(model: nn.Module) -> Model:
     for module in converted.modules():
         if isinstance(module, Region) and module.missing_range is not None:
             raise uncalibrated_error(module.missing_range)
+        for step in module.program.steps if isinstance(module, Region) else ():
+            if isinstance(step, Recurrent) and step.form == "packed":
+                raise ExportError(
+                    f"{step.name}: it takes a packed sequence, which torch.onnx cannot write. Export a model that "
+                    "passes it padded sequences, or one at a time."
+                )
     return converted
 
 

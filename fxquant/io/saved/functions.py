@@ -17,6 +17,7 @@ from fxquant.capture.symbolic.proxies import PACKING
 from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.core.typed_json import require
 from fxquant.io.saved import allowed
+from fxquant.nn import packed
 from fxquant.passes.normalise.fold_batch_norm import require_matrix
 
 _OWN = {
@@ -25,8 +26,11 @@ _OWN = {
     "fxquant.in_place": augmented,
     "fxquant.require": conditions.require,
     "fxquant.require_matrix": require_matrix,
+    "fxquant.sorted_state": packed.sorted_state,
     "fxquant.store_parts": store_parts,
     "fxquant.unpack_argument": unpack_argument,
+    "fxquant.unsorted_state": packed.unsorted_state,
+    "fxquant.with_data": packed.with_data,
 }
 _PYTHON = {"operator": operator, "builtins": builtins, "math": math}
 

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import torch
 
+from fxquant.config.qconfig import get_default_qconfig
+from fxquant.config.scheme import scheme_of
 from fxquant.core.json_tensor import read_json_tensor
 from fxquant.core.typed_json import Unfit, at
 from fxquant.graph.edits import attribute, attribute_or, named_paths, set_attribute
@@ -20,6 +22,7 @@ from fxquant.graph.model import Model
 from fxquant.graph.state import check_keys, check_parts
 from fxquant.nn.region import DESCRIPTION, Region, StepNote, read_notes
 from fxquant.passes.lowering.lower import lower
+from fxquant.passes.numerics.weighted import replace_weighted_calls
 from fxquant.passes.planning.coverage import Skeleton
 
 
@@ -64,8 +67,12 @@ class ConvertedCoverage:
             linked = [link for link in notes[name].fused if link not in notes] if name in notes else []
             fused = tuple(nodes[link].name for link in linked if link in nodes)
             record(node, kernel=name in covered, fused=fused)
-        lowered = lower(planned, backend)
-        for parameter in lowered.parameters():
+        # Any grid will do, as the state brings the program and its constants.
+        scheme: Any = scheme_of(get_default_qconfig(mode="weight_only"))
+        schemes = {node.name: scheme for name, node in nodes.items() if name in covered}
+        regions = replace_weighted_calls(list(planned.graph.nodes), schemes)
+        lowered = lower(planned.derive(planned.graph, "reference", regions), backend)
+        for parameter in (*lowered.parameters(), *lowered.buffers()):
             if 0 in parameter.stride():
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         return lowered

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from torch import nn
 from torch.fx import Graph, Node
@@ -11,17 +11,18 @@ from fxquant.graph.edits import PathChooser
 from fxquant.graph.facts import Facts, facts, name_of, record, set_facts, tensor_of
 from fxquant.graph.model import Model
 from fxquant.graph.sharing import ConstantPool
-from fxquant.passes.lowering.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
+from fxquant.passes.lowering.programs import build_region, is_rounding, units_of, wrongly_channels_last
 
 
 def lower(reference: Model, backend: str, pool: ConstantPool | None = None) -> Model:
     units = units_of(reference)
+    inside = {*units, *(result for unit in units.values() for result in unit.results)}
     needs = {
         node: units[node].needs if node in units else node.all_input_nodes
         for node in reference.graph.nodes
-        if not is_rounding(node) and (node in units or not facts(node).kernel)
+        if not is_rounding(node) and (node in inside or not facts(node).kernel)
     }
-    stages = _partition(_live(needs), units)
+    stages = _partition(_live(needs), inside)
     stage_of = {node: number for number, nodes in stages.items() for node in nodes}
     crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
 
@@ -36,7 +37,9 @@ def lower(reference: Model, backend: str, pool: ConstantPool | None = None) -> M
         inputs = list(dict.fromkeys(s for node in nodes for s in needs[node] if stage_of[s] != number))
         outputs = [node for node in nodes if node in crossing]
         path = paths.choose(f"region_{len(regions)}")
-        regions[path] = region = build_region([units[node] for node in nodes], inputs, outputs, backend, pool)
+        regions[path] = region = build_region(
+            [units[node] for node in nodes if node in units], inputs, outputs, backend, pool
+        )
         contiguous = wrongly_channels_last(region.program, inputs, outputs)
         call = graph.create_node("call_module", path, tuple(new[source] for source in inputs))
         record(call, name=path)
@@ -62,7 +65,7 @@ def _is_region(stage: int) -> bool:
     return stage % 2 == 1
 
 
-def _partition(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> dict[int, list[Node]]:
+def _partition(needs: Mapping[Node, list[Node]], kernels: Container[Node]) -> dict[int, list[Node]]:
     """The nodes of each stage. Stages run in the order of their numbers: torch ops, a region, torch ops, and so on.
 
     Each node, in graph order, goes to the earliest stage of its own kind that comes no sooner than any of its
@@ -77,7 +80,7 @@ def _partition(needs: Mapping[Node, list[Node]], units: Mapping[Node, Unit]) -> 
         stage = max((stage_of[source] for source in earlier), default=0)
         if facts(node).effect:
             stage = max(stage, last_effect)
-        if _is_region(stage) != (node in units):
+        if _is_region(stage) != (node in kernels):
             stage += 1
         if facts(node).effect:
             last_effect = stage

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -29,10 +30,13 @@ from fxquant.program.program import Program, Step
 class Unit:
     """One step, and the nodes that it stands for."""
 
-    call: KernelCall
-    fused: tuple[KernelCall, ...]
     step: Step
     build: StepBuilder
+    note: StepNote
+    commutes: bool = False
+    """With rounding."""
+    results: tuple[Node, ...] = ()
+    """Those that pick the step's outputs, if its own node gives a tuple."""
 
     @property
     def needs(self) -> list[Node]:
@@ -52,12 +56,29 @@ def units_of(reference: Model) -> dict[Node, Unit]:
     """Each step, under the node that gives its result."""
     calls = {node.name: call_of(node, KernelOp) for node in reference.graph.nodes if facts(node).kernel}
     absorbed = {name for node in reference.graph.nodes for name in facts(node).fused}
-    units = {}
+    units = {
+        node: _opened(node, region)
+        for node in reference.graph.nodes
+        if facts(node).kernel and isinstance(region := module_of(node), Region)
+    }
+    absorbed |= {result.name for unit in units.values() for result in unit.results}
     for name, call in calls.items():
         if call is not None and name not in absorbed:
             fused = tuple(link for linked in facts(call.node).fused if (link := calls[linked]))
             units[(call, *fused)[-1].node] = _unit(call, fused)
     return units
+
+
+def _opened(node: Node, region: Region) -> Unit:
+    """The step of a `WeightedOp`'s reference form, with the names that its values have in the graph."""
+    (step,), build = region.program.steps, StepBuilder(node)
+    picked = {user.args[1]: user.name for user in node.users}
+    first, *others = (picked.get(index, f"{node.name}:{index}") for index in range(len(step.output_names)))
+    sources: Any = node.args
+    build.reads, build.constants = list(sources), region.constants
+    names: Any = {"inputs": tuple(source.name for source in sources), "output": first}
+    names |= {"other_outputs": tuple(others)} if others else {}
+    return Unit(replace(step, **names), build, region.notes[step.name], results=tuple(node.users))
 
 
 def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
@@ -77,7 +98,8 @@ def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
         elif isinstance(link.op, Activation):
             step = replace(step, activation=link.op.activation(link))  # type: ignore[call-arg]
         result = link.node
-    return Unit(call, fused, replace(step, output=result.name), build)
+    commutes = call.op.operands is Operands.COMMUTE
+    return Unit(replace(step, output=result.name), build, _note(call, fused), commutes)
 
 
 def build_region(
@@ -96,7 +118,7 @@ def build_region(
         draft.steps.append(unit.step)
         draft.constants.update(unit.build.constants)
         draft.measured.update(node.name for node in unit.build.measured)
-        if unit.call.op.operands is Operands.COMMUTE:
+        if unit.commutes:
             draft.commuting.add(unit.step.output)
     tighten(draft)
     program = Program(
@@ -106,7 +128,10 @@ def build_region(
         formats=draft.formats,
         channels_last=any(map(_is_channels_last, outputs)) and not any(map(_is_channels_last, inputs)),
     )
-    notes = {unit.step.name: _note(unit, draft) for unit in units}
+    notes = {
+        unit.step.name: replace(unit.note, fused=(*draft.folded.get(unit.step.name, ()), *unit.note.fused))
+        for unit in units
+    }
     return Region(program, draft.constants, notes, backend, next(iter(lacking_ranges), None), pool)
 
 
@@ -140,9 +165,9 @@ def _is_channels_last(node: Node) -> bool:
     return info is not None and info.channels_last
 
 
-def _note(unit: Unit, draft: Draft) -> StepNote:
-    nodes = [call.node for call in (unit.call, *unit.fused)]
+def _note(call: KernelCall, links: Sequence[KernelCall]) -> StepNote:
+    nodes = [each.node for each in (call, *links)]
     known = facts(nodes[0])
-    fused = (*draft.folded.get(unit.step.name, ()), *known.folded, *map(name_of, nodes[1:]))
+    fused = (*known.folded, *map(name_of, nodes[1:]))
     notes = tuple(note for node in nodes for note in facts(node).notes)
-    return StepNote(unit.call.op.name, known.macs + known.other_macs, fused, notes)
+    return StepNote(call.op.name, known.macs + known.other_macs, fused, notes)

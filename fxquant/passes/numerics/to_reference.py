@@ -18,6 +18,7 @@ from fxquant.passes.numerics.decide import decide_layers
 from fxquant.passes.numerics.decisions import DECIDED, Decisions
 from fxquant.passes.numerics.operands import round_operands
 from fxquant.passes.numerics.quantize_weights import reference_layer
+from fxquant.passes.numerics.weighted import Grids, replace_weighted_calls
 from fxquant.passes.planning.insert_observers import interpose
 from fxquant.passes.planning.plan import PLAN, Plan
 
@@ -32,7 +33,7 @@ def to_reference(prepared: Model, keep_float: frozenset[str] = frozenset()) -> M
     decisions = decided.with_float_layers(keep_float)
     round_operands(decisions, plan, nodes, sites)
     warn_of_gaps(decisions)
-    return apply_decisions(model, plan, decisions)
+    return apply_decisions(model, plan.without_tables(keep_float), decisions)
 
 
 def without_observers(prepared: Model) -> tuple[Model, dict[str, ObserverSite]]:
@@ -46,7 +47,7 @@ def without_observers(prepared: Model) -> tuple[Model, dict[str, ObserverSite]]:
     return model, sites
 
 
-def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
+def apply_decisions(model: Model, plan: Plan, decisions: Decisions, grids: Grids | None = None) -> Model:
     """The reference model. `model` comes from `without_observers`, and its graph is used up."""
     nodes = {node.name: node for node in model.graph.nodes}
     folder, names = PathChooser.around(model.graph).choose("rounding"), PathChooser()
@@ -69,9 +70,8 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
             dynamic = DynamicRounding(call.op.channel_axis(call.module), scheme.input_qmax, choice.input_gain)
             insert(dynamic, f"{name_of(call.node)}:in", call["input"], [call.node])
     for name, table_scheme in plan.tables.items():
-        table = call_of(nodes[name], Embedding)
-        assert table is not None
-        modules[str(table.node.target)] = table.op.reference_module(table, table_scheme.weight)
+        if table := call_of(nodes[name], Embedding):
+            modules[str(table.node.target)] = table.op.reference_module(table, table_scheme.weight)
     for name, rounding in decisions.roundings.items():
         static = StaticRounding(name, rounding.qparams, rounding.gain, rounding.point.channel_axis)
         insert(static, name, nodes[rounding.point.value], [nodes[reader] for reader in rounding.readers])
@@ -79,6 +79,7 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions) -> Model:
         add_notes(nodes[name], note)
     for node in nodes.values():
         record(node, origin=None)  # it mentions the user's classes, which a converted model must not need
+    modules |= replace_weighted_calls(list(nodes.values()), plan.tables, grids)
     reference = model.derive(model.graph, "reference", modules)
     PLAN.pop(reference)
     return reference

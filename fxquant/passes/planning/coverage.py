@@ -18,14 +18,16 @@ from fxquant.config.scheme import Scheme
 from fxquant.core.errors import StateError
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.typed_json import Unfit, at, expect_all
-from fxquant.graph.edits import attribute, named_paths, target_of
+from fxquant.graph.edits import attribute, is_constant, module_of, named_paths, target_of
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.frozen import FrozenGraph
 from fxquant.graph.meta import STAGE, TRAINS
 from fxquant.graph.model import COVERAGE, Model
-from fxquant.graph.registry import recognise
+from fxquant.graph.registry import call_of, recognise
+from fxquant.nn.qat_weights import WeightRounding, roundings_of
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.versions import is_addition, is_built_in
+from fxquant.ops.weighted import WeightedOp
 from fxquant.passes.planning.plan import PLAN, Plan, make_plan, record_plan
 
 KEY = "coverage"
@@ -51,6 +53,10 @@ class Skeleton:
         }
         parts = (part.parameters() if isinstance(part, nn.Module) else [part] for part in used.values())
         hollow = {id(x): _hollow(x) for tensors in parts for x in tensors if isinstance(x, nn.Parameter)}
+        # A weight that the model transposes first has become a buffer.
+        read = (each for node in calls if call_of(node, WeightedOp) for each in node.all_input_nodes)
+        folded = (target_of(node) for node in read if node.op == "get_attr")
+        hollow |= {id(x): _hollow(x) for x in folded if isinstance(x, torch.Tensor) and x.is_floating_point()}
         return cls(FrozenGraph.of(model.graph), copy.deepcopy(used, hollow))
 
     def around(self, model: Model, is_own: Callable[[str], bool]) -> Model:
@@ -61,8 +67,9 @@ class Skeleton:
         return Model.build(graph, attributes, {STAGE.key: "float"}, training=False)
 
 
-def _hollow(parameter: nn.Parameter) -> nn.Parameter:
-    return nn.Parameter(parameter.new_zeros(()).expand(parameter.shape), parameter.requires_grad)
+def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+    zeros = tensor.new_zeros(()).expand(tensor.shape)
+    return nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,16 @@ class PreparedCoverage:
             outdated = PLAN.of(model).notes.get(node.name, ())
             record(node, notes=tuple(note for note in facts(node).notes if note not in outdated))
         record_plan(model, plan)
+        tables = (node for node in model.graph.nodes if node.name in plan.tables)
+        modules = (
+            module_of(each)
+            for node in tables
+            for each in (node, *node.all_input_nodes)
+            if each is node or is_constant(each)
+        )
+        covered = {rounding for module in modules for rounding in roundings_of(module)}
+        for rounding in roundings_of(model):
+            rounding.is_covered = rounding in covered
         COVERAGE.set(model, self)
 
     def write(self, model: Model, state: MutableMapping[str, Any], prefix: str) -> None:
@@ -122,11 +139,15 @@ class PreparedCoverage:
             if isinstance(site, ObserverSite)
         }
         present = {name for name, entries in sites.items() if not entries.keys().isdisjoint(state)}
-        if (stored := state.pop(prefix + KEY, None)) is not None or present:
+        is_trained = any(str(key).startswith(prefix) and ".weight_fake_quant." in str(key) for key in state)
+        if (stored := state.pop(prefix + KEY, None)) is not None or present or is_trained:
             coverage, plan = self.plan_for(model, stored, present.__contains__)
             coverage.adopt(model, plan)
             for name in sites.keys() - present - site_names(plan):
                 state.update(sites[name])
+            for path, part in model.named_modules():
+                if isinstance(part, WeightRounding) and not part.is_covered:
+                    state.update(part.state_dict(prefix=f"{prefix}{path}."))
 
 
 def site_names(plan: Plan) -> set[str]:

@@ -1,8 +1,8 @@
 """Warns of the layers that the config asks to quantize, and that stay in float.
 
 A rule for a layer's name or type always asks. The global rule asks for every conv and linear, and for tables if
-it quantizes only weights. It also covers layers of a kind that has no kernel, such as an LSTM, but only once they
-do enough of the work to matter. It does not cover a module that the user had kept whole.
+it quantizes only weights. It also covers layers of a kind that has no kernel, such as a bilinear one, but only once
+they do enough of the work to matter. It does not cover a module that the user had kept whole.
 """
 
 from collections import defaultdict
@@ -17,9 +17,9 @@ from fxquant.graph.edits import is_constant, module_of
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
 from fxquant.graph.registry import call_of
-from fxquant.ops.embedding import Embedding
+from fxquant.ops.base import KernelOp
 from fxquant.ops.layer import LayerOp
-from fxquant.passes.planning.plan import Plan
+from fxquant.passes.planning.plan import Plan, is_table
 from fxquant.passes.planning.rules import Rules
 
 _MATTERS = 0.1
@@ -35,12 +35,12 @@ def warn_of_float_layers(
         origin = facts(node).origin
         if origin is None or node.name in plan.groups or node.name in plan.tables:
             continue
-        scheme, is_table = schemes.get(origin.name), _is_table(node)
-        if scheme is None or scheme.weight_bits is None or not (is_table or _work(node)):
+        scheme, looks_up = schemes.get(origin.name), _is_table(node)
+        if scheme is None or scheme.weight_bits is None or not (looks_up or _work(node)):
             continue
         if origin.path in rules.observed or (node.all_input_nodes and is_constant(node)):
             continue
-        if is_table:
+        if looks_up:
             is_asked = scheme.mode == "weight_only" or rules.singles_out(origin, by_ancestors=False)
         else:
             is_asked = rules.singles_out(origin, by_ancestors=True)
@@ -60,7 +60,10 @@ def _work(node: Node) -> int:
 
 
 def _is_table(node: Node) -> bool:
-    return isinstance(module_of(node), nn.Embedding | nn.EmbeddingBag) or call_of(node, Embedding) is not None
+    call = call_of(node, KernelOp)
+    return isinstance(module_of(node), nn.Embedding | nn.EmbeddingBag) or (
+        call is not None and is_table(call)
+    )
 
 
 def _is_layer(node: Node) -> bool:

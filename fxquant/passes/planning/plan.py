@@ -16,6 +16,7 @@ from fxquant.graph.registry import call_of
 from fxquant.ops.base import KernelCall, KernelOp
 from fxquant.ops.embedding import Embedding
 from fxquant.ops.layer import LayerOp
+from fxquant.ops.weighted import WeightedOp
 from fxquant.passes.planning.patterns import ACTIVATION, NORM, RESIDUAL, refusal
 from fxquant.passes.planning.points import Point, place_points
 
@@ -41,7 +42,12 @@ class Plan:
     points: tuple[Point, ...]
     notes: Mapping[str, list[str]] = field(default_factory=dict)
     tables: Mapping[str, Scheme] = field(default_factory=dict)
-    """The embeddings to quantize."""
+    """The calls whose weights are rounded without statistics: embeddings, and those of a `WeightedOp`."""
+
+    def without_tables(self, names: Container[str]) -> "Plan":
+        return replace(
+            self, tables={name: scheme for name, scheme in self.tables.items() if name not in names}
+        )
 
 
 PLAN = Meta[Plan]("plan")
@@ -62,14 +68,16 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
     }
     calls: dict[Node, KernelCall] = {}
     for node in model.graph.nodes:
-        if node.op.startswith("call_") and (node in scheme_of or tensor_of(node)):
+        if node not in calls and node.op.startswith("call_") and (node in scheme_of or tensor_of(node)):
             call = call_of(node, KernelOp)
             if name_of(node) in uncovered:
                 notes[node.name].append("the loaded state is from before it had a kernel; calibrate afresh")
             elif reason := _why_float(node, call, scheme_of.get(node)):
                 notes[node.name].append(reason)
             elif call is not None:
-                calls[node] = call
+                results = call.op.results(call) if isinstance(call.op, WeightedOp) else ()
+                calls |= dict.fromkeys((node, *results), call)
+    calls = {node: calls[node] for node in model.graph.nodes if node in calls}
     layers = {
         node: s for node, call in calls.items() if isinstance(call.op, LayerOp) and (s := scheme_of[node])
     }
@@ -87,7 +95,11 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
         fused={node.name: tuple(link.node.name for link in m.links.values()) for node, m in matches.items()},
         points=tuple(_with_fixed_grid(point, by_name) for point in place_points(calls, layers, matches)),
         notes=dict(notes),
-        tables={n.name: s for n, c in calls.items() if isinstance(c.op, Embedding) and (s := scheme_of[n])},
+        tables={
+            call.node.name: scheme
+            for call in calls.values()
+            if isinstance(call.op, Embedding | WeightedOp) and (scheme := scheme_of[call.node])
+        },
     )
 
 
@@ -97,6 +109,10 @@ def _with_fixed_grid(point: Point, schemes: Mapping[str, Scheme | None]) -> Poin
     return replace(point, scheme=producer) if producer is not None and producer.fixed else point
 
 
+def is_table(call: KernelCall) -> bool:
+    return isinstance(call.op, Embedding) or (isinstance(call.op, WeightedOp) and call.op.is_table)
+
+
 def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> str | None:
     if facts(node).effect:
         return "it has a side effect, or touches a tensor that is written in place"
@@ -104,12 +120,14 @@ def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> st
         return "there is no kernel for it"
     if scheme is None:
         return _SET_TO_FLOAT
-    if scheme.embeddings_only and not isinstance(call.op, Embedding):
+    if scheme.embeddings_only and not is_table(call):
         return "its config suits only embedding tables"
-    if isinstance(call.op, Embedding) and scheme.mode != "weight_only":
+    if is_table(call) and scheme.mode != "weight_only":
         return 'tables are quantized only in mode "weight_only"'
     if call.op.starts_region and scheme.weight_bits is None:
         return "its config leaves the weight in float"
+    if isinstance(call.op, WeightedOp):
+        return refusal(call, call.op.check)
     if not is_float32(node):
         if tensor_of(node):
             return "its result is not a float32 tensor"

@@ -58,7 +58,8 @@ class Rules:
 def layers_set_to_float(prepared: Model, mapping: Any) -> frozenset[str]:
     """The graph's names for the layers that a mapping given at conversion takes back to float."""
     origins = {node.name: origin for node in prepared.graph.nodes if (origin := facts(node).origin)}
-    groups = PLAN.of(prepared).groups
-    planned = {origins[name].name: group.scheme for name, group in groups.items()}
+    plan = PLAN.of(prepared)
+    schemes = {**{name: group.scheme for name, group in plan.groups.items()}, **plan.tables}
+    planned = {origins[name].name: scheme for name, scheme in schemes.items()}
     kept = kept_float_at_convert(planned, mapping, list(origins.values()), MODULE_PATHS.of(prepared))
-    return frozenset(name for name in groups if origins[name].name in kept)
+    return frozenset(name for name in schemes if origins[name].name in kept)

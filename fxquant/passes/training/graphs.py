@@ -26,6 +26,7 @@ from fxquant.graph.registry import Call, call_of, calls_of, recognise
 from fxquant.graph.training_state import TRAINING_ONLY
 from fxquant.nn.gradients import pause_gradients, resume_gradients
 from fxquant.nn.qat import FunctionalNorm, TrainingLayer
+from fxquant.nn.qat_weights import TrainingModule
 from fxquant.observers.fake_quant import FakeQuantSite
 from fxquant.ops.layer import LayerOp
 from fxquant.ops.norms import BatchNorm
@@ -34,6 +35,7 @@ from fxquant.passes.planning.insert_observers import interpose
 from fxquant.passes.prepare import normalise
 from fxquant.passes.training.modes import Counterparts
 from fxquant.passes.training.prepare import NORM_TENSORS
+from fxquant.passes.training.weighted import copy_weight_roundings
 
 _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
@@ -57,6 +59,8 @@ class TrainingGraphs:
         self._paths = PathChooser.around(model.graph)
         self._folder, self._names = self._paths.choose(TRAINING_ONLY), PathChooser()
         self._known = {id(target_of(node)): str(node.target) for node in _naming_nodes(model.graph)}
+        wrappers = ((path, part) for path, part in model.named_modules() if isinstance(part, TrainingModule))
+        self._known |= {id(wrapper.wrapped[0]): path for path, wrapper in wrappers}
         self._note_modules(model.graph)
 
     def add_planned(self, modes: Mapping[str, bool]) -> None:
@@ -80,6 +84,7 @@ class TrainingGraphs:
         self._move_attributes(graph, planned_as)
         for norm in separate:
             following |= self._call_as_module(norm)
+        copy_weight_roundings(self.model.graph, graph)
         self._insert_sites(graph, planned_as)
         assumes = _assumed(found.modes, following | set(found.sets))
         self.entries.append(_Entry(graph, training, assumes, found.sets))

@@ -19,7 +19,7 @@ from fxquant.graph.model import Model
 from fxquant.graph.registry import Call
 from fxquant.nn.qat import FunctionalNorm, TrainingLayer
 from fxquant.nn.rounding import DynamicRounding
-from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer
+from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer, row_fake_quantizer
 from fxquant.ops.layer import LayerCall, layer_call
 from fxquant.passes.normalise.fold_batch_norm import remove_norm
 from fxquant.passes.planning.coverage import PreparedCoverage
@@ -30,6 +30,7 @@ from fxquant.passes.planning.plan import make_plan
 from fxquant.passes.planning.points import Point
 from fxquant.passes.planning.rules import Rules
 from fxquant.passes.prepare import normalise
+from fxquant.passes.training.weighted import insert_weight_roundings
 
 NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
 
@@ -50,6 +51,7 @@ def prepare_for_training(captured: Captured, rules: Rules, fingerprint: str) -> 
     PreparedCoverage.note(model, schemes)
     # Values that no layer needs rounded stay float: there are no statistics yet to say that rounding is safe.
     plan = replace(plan, points=tuple(point for point in plan.points if point.layers))
+    insert_weight_roundings(model, plan.tables)
     insert_observers(model, plan, fingerprint, _fake_quant_site)
     for call in layers:
         layer = _training_layer(call, plan.groups[call.node.name].scheme, norms[call.node])
@@ -94,10 +96,7 @@ def _norm_module(norm: Call) -> nn.Module | None:
 
 def _training_layer(call: LayerCall, scheme: Scheme, norm: nn.Module | None) -> TrainingLayer:
     op, module = call.op, call.module
-    weight = fake_quantizer(scheme.weight).to(module.weight.device)
-    for part in weight.modules():  # weights are rounded as rows, one per output channel
-        if hasattr(part, "ch_axis"):
-            part.ch_axis = 0
+    weight = row_fake_quantizer(scheme.weight).to(module.weight.device)
     is_dynamic = scheme.mode == "dynamic"
     dynamic = DynamicRounding(op.channel_axis(module), scheme.input_qmax) if is_dynamic else None
     layer = TrainingLayer(module, op.transposed_groups(module), weight, norm, dynamic)

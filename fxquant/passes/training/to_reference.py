@@ -13,11 +13,13 @@ from fxquant.observers.fake_quant import LastGrid
 from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.to_reference import apply_decisions, warn_of_gaps, without_observers
 from fxquant.passes.planning.plan import PLAN
+from fxquant.passes.training.weighted import remove_weight_roundings
 
 
 def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset()) -> Model:
     model, sites = without_observers(copy.deepcopy(trained).eval())
-    plan = PLAN.of(model)
+    plan = PLAN.of(model).without_tables(keep_float)
+    grids = remove_weight_roundings(model, plan.tables)
     groups, decisions = dict(plan.groups), Decisions()
     for node in model.graph.nodes:
         if isinstance(layer := module_of(node), TrainingLayer):
@@ -45,4 +47,4 @@ def trained_to_reference(trained: Model, keep_float: frozenset[str] = frozenset(
     warn_of_gaps(decisions)
     for entry in (TRAINS, TRAINING_GRAPH, MODE_GRAPHS):
         entry.pop(model)
-    return apply_decisions(model, replace(plan, groups=groups), decisions)
+    return apply_decisions(model, replace(plan, groups=groups), decisions, grids)
