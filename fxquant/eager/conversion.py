@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxquant.config.scheme import Scheme
@@ -14,6 +15,7 @@ from fxquant.core.torch_private.modules import children_table, parameter_table
 from fxquant.eager import state
 from fxquant.eager.layers.bank import Bank
 from fxquant.eager.layers.finding import candidates_in, ties_in
+from fxquant.eager.layers.heads import head_gain
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.marked import SUFFIX, Slot
 from fxquant.eager.layers.rounding import int8_layer, nearest_levels
@@ -52,9 +54,12 @@ def quantize_weights(model: nn.Module, mapping: Any, settings: Settings) -> None
         candidates_in(model, mapping), key=lambda each: each.slot.weight.numel()
     ):
         if form is not None:
-            made = (
-                _SET_TO_FLOAT if scheme is None else _uncalibrated(slots[0], form, scheme, settings.backend)
-            )
+            made: Int8Layer | str = _SET_TO_FLOAT
+            if scheme is not None:
+                gain = (
+                    head_gain(model, slots[0], form) if scheme.tunable and scheme.mode == "dynamic" else None
+                )
+                made = _uncalibrated(slots[0], form, scheme, settings.backend, gain)
             if isinstance(made, str):
                 reasons[slots[0].name] = made
             else:
@@ -123,7 +128,9 @@ def _others(slots: Sequence[Slot], is_calibrated: bool, backend: str) -> Iterato
             yield slot, _UNREACHED if is_calibrated else _uncalibrated(slot, form, scheme, backend)
 
 
-def _uncalibrated(slot: Slot, form: Form, scheme: Scheme, backend: str, **fields: Any) -> Int8Layer | str:
+def _uncalibrated(
+    slot: Slot, form: Form, scheme: Scheme, backend: str, gain: torch.Tensor | None = None, **fields: Any
+) -> Int8Layer | str:
     """A layer whose weight takes the nearest levels."""
     if form == EMBEDDING and (
         scheme.mode != "weight_only" or getattr(slot.module, "max_norm", None) is not None
@@ -132,8 +139,10 @@ def _uncalibrated(slot: Slot, form: Form, scheme: Scheme, backend: str, **fields
     if scheme.tunable and is_tiny(slot.weight.detach()):
         return TOO_SMALL
     mode = "static" if scheme.mode == "auto" else scheme.mode
-    rounded = nearest_levels(slot, form, scheme)
-    return int8_layer(slot, form, rounded, backend, mode=mode, input_qmax=scheme.input_qmax, **fields)
+    rounded = nearest_levels(slot, form, scheme, gain)
+    return int8_layer(
+        slot, form, rounded, backend, {"gain": gain}, mode=mode, input_qmax=scheme.input_qmax, **fields
+    )
 
 
 def _warn_of_gaps(outcomes: Mapping[Slot, Int8Layer | str]) -> None:

@@ -50,7 +50,7 @@ class StandIn:
         own = {
             name: x for name, x in (*module.named_parameters(), *module.named_buffers()) if id(x) not in inner
         }
-        _check(list(own.values()))
+        _check(module, list(own.values()))
         for name, tensor in own.items():
             values = (
                 tensor.quantizer.dequantized() if isinstance(tensor, Int8Weight) else widened(tensor.data)
@@ -77,12 +77,12 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _check(tensors: list[torch.Tensor]) -> None:
-    layers = [x.quantizer for x in tensors if isinstance(x, Int8Weight)]
+def _check(module: nn.Module, tensors: list[torch.Tensor]) -> None:
     if sum(x.numel() for x in tensors if isinstance(x, Int8Weight)) > _MOST_WEIGHTS:
         raise CaptureError("it is too large to capture in one piece")
-    if table := next((layer for layer in layers if layer.form.kind == "embedding"), None):
-        raise CaptureError(f"it holds the int8 table {table.name}")
+    for path, part in module.named_modules():
+        if isinstance(part, nn.Embedding) and isinstance(part.weight, Int8Weight):
+            raise CaptureError(f"it holds the int8 table {path}")
     if any(is_half(x) and x.numel() > _MOST_WIDENED for x in tensors if not isinstance(x, Int8Weight)):
         raise CaptureError("its graph would need a float32 copy of a large table")
     if not all(x.is_cpu for x in tensors):

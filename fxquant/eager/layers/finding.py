@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
 
 
 def ties_in(model: nn.Module) -> list[list[Slot]]:
-    """The slots of each matrix or kernel. A table that is tied to a head stays as it is for its lookups."""
+    """The slots of each matrix or kernel. A table that is tied to a head follows it, unless its lookups write to it."""
     inner = {
         id(part) for module in model.modules() if isinstance(module, Quantizer) for part in module.modules()
     }
@@ -44,10 +44,13 @@ def ties_in(model: nn.Module) -> list[list[Slot]]:
         weight, is_barred = slot.weight, isinstance(slot.module, _WITHOUT_LAYERS + _SEQUENCES)
         if 2 <= weight.dim() <= 5 and weight.is_floating_point() and weight.numel() and not is_barred:
             by_weight[id(weight)] += [] if id(slot.module) in inner else [slot]
-    groups = (slots for slots in by_weight.values() if slots)
-    return [
-        [slot for slot in slots if not isinstance(slot.module, nn.Embedding)] or slots for slots in groups
-    ]
+    return [_head_first(slots) for slots in by_weight.values() if slots]
+
+
+def _head_first(slots: list[Slot]) -> list[Slot]:
+    heads = [slot for slot in slots if not isinstance(slot.module, nn.Embedding)]
+    tables = [slot for slot in slots if slot not in heads]
+    return heads + [slot for slot in tables if not heads or slot.module.max_norm is None]
 
 
 def candidates_in(model: nn.Module, mapping: Any) -> list[Candidate]:

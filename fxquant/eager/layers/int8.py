@@ -150,10 +150,12 @@ class Int8Layer(Quantizer):
 
     def _rows_at(self, indices: torch.Tensor) -> torch.Tensor:
         """Of a table that is also a linear, whose gain the rows have to get back."""
-        if indices.numel() and int(indices.min()) < 0:
-            raise InputError(
-                f"{self.name}: index {int(indices.min())} is outside the table. Pass none below 0."
-            )
+        count = self.description.shape[0]
+        for index in map(int, indices.aminmax() if indices.numel() else ()):
+            if not 0 <= index < count:
+                raise InputError(
+                    f"{self.name}: index {index} is outside the table. Pass indices from 0 to {count - 1}."
+                )
         rows = self.weight.rows(buffer_table(self), chosen=indices.flatten()).floats()
         return (rows * self.get_buffer("gain")).unflatten(0, indices.shape or (1,))[
             ... if indices.dim() else 0

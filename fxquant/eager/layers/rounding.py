@@ -27,8 +27,10 @@ def layout_of(slot: Slot, form: Form) -> torch.Tensor:
     return slot.weight.detach().t() if form.flipped else slot.weight.detach()
 
 
-def nearest_levels(slot: Slot, form: Form, scheme: Scheme) -> tuple[torch.Tensor, WeightQParams]:
-    """The int8 rows, and their grid."""
+def nearest_levels(
+    slot: Slot, form: Form, scheme: Scheme, gain: torch.Tensor | None = None
+) -> tuple[torch.Tensor, WeightQParams]:
+    """The int8 rows, and their grid. `gain` is that of a linear's input."""
     is_transposed = form.kind == "conv_transpose"
     rows = to_rows(layout_of(slot, form), form.groups if is_transposed else None)
     is_per_row = getattr(scheme.weight(), "qscheme", None) in grids.PER_CHANNEL and scheme.tunable
@@ -36,8 +38,9 @@ def nearest_levels(slot: Slot, form: Form, scheme: Scheme) -> tuple[torch.Tensor
     values = owned_copy(torch.zeros((), dtype=torch.int8, device=rows.device).expand(rows.shape))
     found = []
     for piece, part in zip(pieces, values.split(len(pieces[0])), strict=True):
+        floats = piece.float() if gain is None else piece / gain
         try:
-            found.append(weight_qparams(scheme.weight, floats := piece.float(), transposed=is_transposed))
+            found.append(weight_qparams(scheme.weight, floats, transposed=is_transposed))
         except ConfigError as error:
             raise ConfigError(f"{slot.name}: {error}") from error
         part.copy_(found[-1].quantize(floats))
