@@ -35,6 +35,8 @@ _MOST_COMPARED = 2**14
 """Elements. A write through `.data` is counted nowhere, so the values of tensors up to this size are compared."""
 _NO_STATE = (logging.Logger, contextvars.ContextVar, type, types.ModuleType)
 _CONTAINERS = (dict, list, tuple, set, deque)
+_UNEQUAL = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What a check may raise after a change, as when it compares two tensors."""
 _CONTENTS = operator.attrgetter("cell_contents")
 _NEEDS_GRADIENT = operator.attrgetter("requires_grad")
 
@@ -67,33 +69,26 @@ class Guard:
                 self._visit([value], 0, ("<class>", cls.__qualname__, name), _DEEPEST - 2)
         for cell in reach.cells:
             self._visit([cell.cell_contents], 0, None, _DEEPEST - 2)
+        self._empty = [container for container in self._containers if not container]
+        self._containers = [container for container in self._containers if container]
         self._copies = [container.copy() for container in self._containers]
         self._lookups = [*zip(*self._homes, *reach.globals.values(), strict=True)] or [(), ()]
         self._attributes = [*zip(*reach.class_attributes, strict=True)]
-        self._compared = [
-            x for x in self.tensors if x.numel() <= _MOST_COMPARED and x.layout == torch.strided
-        ]
-        self._identities, self._marks, self._values = (
-            self._read_identities(),
-            self._read_marks(),
-            self._read_values(),
-        )
+        self._marked = self.tensors + self._layers
+        self._arrays += (_bits_of(x) for x in self.tensors if _is_compared(x))
+        self._identities, self._marks = self._read_identities(), self._read_marks()
+        self._values = [*map(np.ndarray.tobytes, self._arrays)]  # as bytes, to which NaN is like any number
 
     def holds(self) -> bool:
         try:
             return (
                 all(map(operator.is_, self._read_identities(), self._identities))
+                and not any(self._empty)
                 and self._containers == self._copies
-                and self._read_marks() == self._marks
-                and self._read_values() == self._values
+                and self._read_marks() == self._marks  # before the arrays, which lie at these addresses
+                and [*map(np.ndarray.tobytes, self._arrays)] == self._values
             )
-        except (
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ):  # as from comparing two tensors
+        except _UNEQUAL:
             return False
 
     def needs_gradients(self) -> bool:
@@ -109,29 +104,16 @@ class Guard:
         return zlib.crc32(repr(sorted(map(checksum, dense))).encode())
 
     def _read_identities(self) -> list[Any]:
-        found = (
-            map(operator.getitem, *self._lookups),
-            map(type, self._modules),
-            map(_CONTENTS, self.reach.cells),
-        )
-        return [type(self._root()), *found[0], *found[1], *found[2]]
-
-    def _read_marks(self) -> list[Any]:
-        tensors = self.tensors + self._layers
         return [
-            *map(getattr, *self._attributes),
-            write_counts(tensors),
-            [*map(torch.Tensor.data_ptr, tensors)],
+            type(self._root()),
+            *map(operator.getitem, *self._lookups),
+            *map(type, self._modules),
+            *map(_CONTENTS, self.reach.cells),
         ]
 
-    def _read_values(self) -> list[bytes]:
-        """As bytes, to which NaN is a number like any other."""
-        values = [array.tobytes() for array in self._arrays]
-        if self._compared:
-            flat = [x if x.dim() == 1 else x.reshape(-1) for x in self._compared]
-            with torch.no_grad():
-                values.append(torch.cat(flat).view(torch.uint8).numpy().tobytes())
-        return values
+    def _read_marks(self) -> list[Any]:
+        marked = self._marked
+        return [*map(getattr, *self._attributes), write_counts(marked), *map(torch.Tensor.data_ptr, marked)]
 
     def _visit_module(self, module: nn.Module, path: Path | None) -> None:
         self._seen.add(id(module))
@@ -175,6 +157,15 @@ class Guard:
                     or not is_literal(parts[inner])
                 ):
                     self._visit(parts, inner, None if path is None else (*path, inner), depth + 1)
+
+
+def _is_compared(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.layout == torch.strided and 0 < x.numel() <= _MOST_COMPARED
+
+
+def _bits_of(x: torch.Tensor) -> np.ndarray:
+    """An array over the tensor's own memory. NumPy lacks bfloat16, and `numpy()` would forbid resizing."""
+    return np.from_dlpack(x.detach().view(torch.int16 if x.itemsize == 2 else x.dtype))
 
 
 def _described(path: Path, value: Any) -> str:

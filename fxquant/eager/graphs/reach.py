@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxquant.core.user_code import is_users
+from fxquant.eager.layers.marked import Quantizer
 
 _SHORTEST_PREFIX = 3
 
@@ -23,12 +24,12 @@ class Reach:
         self.class_attributes: dict[tuple[type, str], Any] = {}
         self.cells: list[types.CellType] = []
         self._functions: set[types.FunctionType] = set()
-        modules = list(module.modules())
+        modules = [each for each in module.modules() if not isinstance(each, Quantizer)]
         classes, done = {type(each) for each in modules}, set[str]()
         while fresh := self.names - done:
             done |= fresh
             for cls in classes:
-                for name in (name for name in fresh if hasattr(cls, name)):
+                for name in (name for name in fresh if _is_particular(cls, name)):
                     self.class_attributes[cls, name] = getattr(cls, name)
                     self._follow(getattr(cls, name))
             for each in modules:
@@ -78,7 +79,7 @@ class Reach:
                 ):  # as in `settings.SCALE`
                     if isinstance(found, type):
                         self.class_attributes |= {
-                            (found, n): getattr(found, n) for n in names if hasattr(found, n)
+                            (found, n): getattr(found, n) for n in names if _is_particular(found, n)
                         }
                     elif is_users(getattr(found, "__file__", None) or "<frozen"):
                         scopes.append(vars(found))
@@ -87,6 +88,13 @@ class Reach:
             if cell != types.CellType():
                 self.cells.append(cell)
                 self._follow(cell.cell_contents)
+
+
+def _is_particular(cls: type, name: str) -> bool:
+    """Whether the class has such an attribute, other than the bookkeeping that all modules inherit."""
+    if not hasattr(cls, name) or name in ("__class__", "__name__"):
+        return False
+    return name in ("forward", "__call__") or getattr(cls, name) is not getattr(nn.Module, name, cls)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
