@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from fxquant.backends import trimming
 from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.core.forks import no_forks
 from fxquant.program import codec, dataflow, shapes, stages
-from fxquant.program.backend import Backend, Seconds, Segment
+from fxquant.program.backend import Backend, Repeater, Seconds, Segment
 from fxquant.program.formats import Constants
 from fxquant.program.inputs import InputCheck
 from fxquant.program.ownership import private_aliases
@@ -67,12 +68,13 @@ class Executable:
         self._ranks: dict[tuple[torch.Size, ...], Ranks] = {}
         self._stages: dict[Ranks | None, list[_Stage]] = {}
         """Under None, those for any device."""
+        self._repeat: Repeater | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stages": {}, "_ranks": {}}
+        return self.__dict__ | {"_stages": {}, "_ranks": {}, "_repeat": None}
 
     def __call__(self, inputs: Tensors) -> list[torch.Tensor]:
-        return self._run(inputs, None)
+        return (self._repeat and self._repeat(inputs)) or self._run(inputs, None)
 
     def timed(self, inputs: Tensors) -> tuple[list[torch.Tensor], Seconds]:
         """The outputs, and the seconds spent under each step name."""
@@ -100,7 +102,7 @@ class Executable:
         values = dict(zip(self.program.inputs, inputs, strict=True))
         fresh: set[str] = set()
         key = self._ranks_for(inputs) if all(x.is_cpu for x in inputs) else None
-        for stage in self._stages_for(key):
+        for stage in (parts := self._stages_for(key)):
             arguments = [values[name] for name in stage.program.inputs]
             segment, results = self._run_stage(stage, arguments, channels_last, seconds)
             if not segment.gives_views:
@@ -114,6 +116,8 @@ class Executable:
             layout = dataflow.memory_format(y.shape, channels_last and image)
             keep = name in fresh and y.is_contiguous(memory_format=layout)
             outputs.append(y if keep else y.detach().clone(memory_format=layout))
+        if len(parts) == 1 and _are_same(arguments, inputs) and _are_same(results, outputs):
+            self._repeat = segment.repeater(inputs, channels_last) or self._repeat
         return outputs
 
     def _run_stage(
@@ -184,3 +188,7 @@ class Executable:
         if reason not in _reasons_given:
             _reasons_given.add(reason)
             warn(f"{problem} The slower portable backend takes over.")
+
+
+def _are_same(some: Tensors, others: Tensors) -> bool:
+    return len(some) == len(others) and all(map(operator.is_, some, others))

@@ -23,6 +23,9 @@ class PortableSegment:
     def kernels(self) -> dict[str, str]:
         return {step.name: f"portable {type(step).__name__}" for step in self.program.steps}
 
+    def repeater(self, inputs: Sequence[torch.Tensor], channels_last: bool) -> None:
+        return None
+
     def __call__(
         self, inputs: Sequence[torch.Tensor], channels_last: bool = False, seconds: Seconds | None = None
     ) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
 """What it takes to run programs: a backend says which steps it supports, and compiles runs of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,6 +10,8 @@ from fxquant.program.program import Program, Step
 
 Seconds = dict[str, float]
 """By step name."""
+Repeater = Callable[[Sequence[torch.Tensor]], list[torch.Tensor] | None]
+"""It takes any objects, and gives None for those that it does not know."""
 
 
 class Segment(Protocol):
@@ -26,6 +28,9 @@ class Segment(Protocol):
         A value with a format crosses between segments as uint8, or as whole numbers in float32, which can be NaN.
         An `OSError` says that the backend cannot run in this process.
         """
+
+    def repeater(self, inputs: Sequence[torch.Tensor], channels_last: bool) -> Repeater | None:
+        """After a call that it took: a quicker way to take others of the same sizes, if it has one."""
 
     def kernels(self) -> dict[str, str]:
         """For each step name, what reports call its kernel."""

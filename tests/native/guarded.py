@@ -72,8 +72,9 @@ class GuardedSide(NativeSegment):
             self.plan = super()._plan(*arguments)
         return self.plan
 
-    def _run(self, schedule, inputs, outputs, seconds, before_range):
-        tensors = [*inputs, *outputs]
+    def _run(self, schedule, inputs, seconds=None, before_range=None):
+        tensors = [*inputs, *(outputs := schedule.new_outputs())]
+        self.last_roots = [0] * len(inputs) + self._growing.words(inputs)
         copies = [self._guarded(len(extent(tensor))).copy_(extent(tensor)) for tensor in tensors]
         finished = self._execute(copies)
         assert all((buffer[-SLACK:] == CANARY).all() for buffer in self.buffers), "a kernel wrote into slack"
@@ -82,10 +83,10 @@ class GuardedSide(NativeSegment):
                 assert torch.equal(extent(tensor), copy), "a kernel wrote to an input"
             else:
                 extent(tensor).copy_(copy)
-        return finished
+        return outputs if finished else None
 
     def _execute(self, copies):
-        roots = array("q", [0, 0, 0, *(copy.data_ptr() for copy in copies)])
+        roots = array("q", [0, 0, 0, *(copy.data_ptr() for copy in copies), *self.last_roots])
         for launch in self.plan.launches:
             words, scratch = array("q", launch.words), guarded(LINE + launch.scratch + SLACK, self.at_end)
             function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(words[0])

@@ -129,7 +129,9 @@ class QemuSide(GuardedSide):
 
     def _execute(self, copies):
         roots = self._put(
-            array("q", [BASE - self.image.data_ptr(), 0, 0, *map(self._address, copies)]).tobytes()
+            array(
+                "q", [BASE - self.image.data_ptr(), 0, 0, *map(self._address, copies), *self.last_roots]
+            ).tobytes()
         )
         code = [word for launch in self.plan.launches for word in self._launch(launch, roots)]
         returned = [

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from fxquant.backends.cpu.growing import Growing
 from fxquant.backends.cpu.launches import Launch
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program.dataflow import reads
@@ -37,10 +38,10 @@ def _cuts(program: Program) -> set[str]:
 class Flow:
     """What follows from the order of the steps, whatever the sizes."""
 
-    def __init__(self, resources: Resources, wanted_axis: Mapping[str, int]) -> None:
+    def __init__(self, resources: Resources, wanted_axis: Mapping[str, int], growing: Growing) -> None:
         """`wanted_axis` has the axis, counted from the end, that each value's readers want innermost."""
         program = resources.program
-        self._resources, self.wanted_axis = resources, wanted_axis
+        self._resources, self.wanted_axis, self.growing = resources, wanted_axis, growing
         self._reads = [reads(step) for step in program.steps]
         self._shapes: dict[Hashable, list[tuple[str, Shape]]] = {}
         self.last_use = {

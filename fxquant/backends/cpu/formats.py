@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from fxquant.backends.cpu.codegen import F32, I8, I32, Builder, Value
+from fxquant.backends.cpu.codegen import F32, I8, I16, I32, Builder, Value
 from fxquant.program.formats import Quant
 
 Storage = Literal["float", "uint8", "gained"]
@@ -12,6 +12,13 @@ Storage = Literal["float", "uint8", "gained"]
 
 def storage_of(quant: Quant | None) -> Storage:
     return "float" if quant is None else "uint8" if quant.gain is None else "gained"
+
+
+def load_widened(k: Builder, pointer: Value, itemsize: int, valid: Value | None) -> Value:
+    """A vector of floats from float32, or from bfloat16, which is its upper half."""
+    if itemsize == 4:
+        return k.load_first(F32.x(k.lanes), pointer, valid)
+    return (k.load_first(I16.x(k.lanes), pointer, valid).to(I32, signed=False) << 16).view(F32)
 
 
 class Stored:

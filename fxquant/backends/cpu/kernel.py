@@ -36,6 +36,10 @@ class StepKernel(Generic[S]):
         """The axis, counted from the end, that the inputs should have innermost; None for any."""
         return None
 
+    def growing_axes(self) -> dict[int, int]:
+        """By the positions of inputs, an axis whose length the kernel reads in each call; see `growing.py`."""
+        return {}
+
     def plan(self, plan: LaunchPlan) -> None:
         raise NotImplementedError
 

@@ -40,7 +40,7 @@ class CpuSegment:
         self._formatted = [
             position for position, name in enumerate(program.inputs) if name in program.formats
         ]
-        self.kernels = self._native.kernels
+        self.kernels, self.repeater = self._native.kernels, self._native.repeater
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], channels_last: bool = False, seconds: Seconds | None = None

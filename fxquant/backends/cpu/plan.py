@@ -7,6 +7,7 @@ import torch
 
 from fxquant.backends.cpu.copy import plan_copy
 from fxquant.backends.cpu.flow import Flow, Tail
+from fxquant.backends.cpu.growing import WORDS
 from fxquant.backends.cpu.launches import Launches
 from fxquant.backends.cpu.memory import ARENA, Address, Buffer, View, dense_view, round_up
 from fxquant.backends.cpu.resources import Resources
@@ -35,6 +36,7 @@ class LaunchPlan(Launches):
         program = resources.program
         self.dtypes = {name: tensor.dtype for name, tensor in zip(program.inputs, inputs, strict=True)}
         """Of the inputs only. Everything else is float32 or uint8."""
+        self._unplanned = flow.growing.unplanned_among(inputs)
         self.results = [
             self._external(len(inputs) + index, name, channels_last)
             for index, name in enumerate(program.outputs)
@@ -75,7 +77,7 @@ class LaunchPlan(Launches):
     def _add_input(self, name: str, tensor: torch.Tensor, buffer: Buffer) -> None:
         size = tensor.element_size()
         view = View(buffer, buffer.address, self.shapes[name], tuple(size * s for s in tensor.stride()), size)
-        if size == 1 and name in self._flow.last_use:
+        if size == 1 and name in self._flow.last_use and not self.is_unplanned(name):
             # Kernels read bytes in whole vectors, which needs the slack that only scratch has.
             axis = self._flow.wanted_axis.get(name, -1) if name in self.formats else -1
             axis = axis if -axis <= len(view.shape) else -1
@@ -92,6 +94,20 @@ class LaunchPlan(Launches):
     def view(self, name: str) -> View:
         """The value as it lies, with any strides."""
         return self._views[name]
+
+    def is_unplanned(self, name: str) -> bool:
+        """Whether other calls of this plan may give the value another length and other strides."""
+        return name in self._unplanned
+
+    def layout_arguments(self, role: str, name: str, view: View, axis: int) -> dict[str, Any]:
+        """Those behind `growing.layout_words(k, role)`, for the value `name` that grows along `axis`."""
+        first = ARENA + 1 + 2 * len(self.dtypes) + len(self.results)
+        words = view.shape[axis], *(stride // view.itemsize for stride in view.strides)
+        return {
+            role: view.address,
+            f"{role}_words": first + WORDS * self._unplanned[name] if self.is_unplanned(name) else 0,
+            **{f"{role}_word_{field}": word for field, word in enumerate(words)},
+        }
 
     def rows(self, name: str, axis: int, dense: bool = False) -> View:
         """The value with `axis` contiguous, so that `pitch(axis)` holds. It is copied if need be."""

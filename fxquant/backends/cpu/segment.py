@@ -11,6 +11,7 @@ import torch
 from fxquant.backends.cpu.codegen.builder import NAN_FLAG
 from fxquant.backends.cpu.codegen.residency import release_compiler
 from fxquant.backends.cpu.flow import Flow
+from fxquant.backends.cpu.growing import Growing
 from fxquant.backends.cpu.kernel import StepKernel, kernel_for
 from fxquant.backends.cpu.memory import SLACK, View, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -19,6 +20,7 @@ from fxquant.backends.cpu.scratch import ScratchPool
 from fxquant.backends.cpu.targets import Target, current_target
 from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
 from fxquant.core.forks import no_forks
+from fxquant.program.backend import Repeater
 from fxquant.program.formats import Constants
 from fxquant.program.inputs import is_in_memory
 from fxquant.program.program import Program
@@ -59,6 +61,12 @@ class Schedule:
             for view in plan.results
         ]
 
+    def new_outputs(self) -> list[torch.Tensor]:
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            for shape, strides, dtype in self.results
+        ]
+
 
 class NativeSegment:
     """Runs a program whose steps all have kernels. Any number of threads may call it at once."""
@@ -68,7 +76,8 @@ class NativeSegment:
         self._runner = Runner(self._resources.target)
         self._scratch = ScratchPool.shared()
         self._lock = threading.Lock()
-        self._schedules: dict[Hashable, Schedule | None] = {}
+        self._schedules: dict[tuple[bool, Hashable], Schedule | None] = {}
+        self._repeats: dict[Hashable, Schedule] = {}
         kernels: list[StepKernel[Any]] = []
         for step in program.steps:
             kernel = kernel_for(step, program, constants)
@@ -76,7 +85,8 @@ class NativeSegment:
             kernels.append(kernel(step, self._resources))
         gives_up = any(kernel.gives_up_on_nan(kernel.step) for kernel in kernels)
         self._resources.carries_nan = not program.formats and not gives_up
-        self._kernels, self._flow = kernels, Flow(self._resources, _wanted_axes(kernels))
+        self._growing = Growing(program, [kernel.growing_axes() for kernel in kernels])
+        self._kernels, self._flow = kernels, Flow(self._resources, _wanted_axes(kernels), self._growing)
         self._dtypes = [
             (
                 program.inputs.index(name),
@@ -107,27 +117,36 @@ class NativeSegment:
         inputs = [tensor.data for tensor in inputs]
         if not all(map(is_in_memory, inputs)):
             return None
-        threads = torch.get_num_threads()
-        key = channels_last, threads, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
-        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, threads)
-        if schedule is None:
+        key = channels_last, (torch.get_num_threads(), *self._growing.key(inputs))
+        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, key[1][0])
+        return self._run(schedule, inputs, seconds, before_range) if schedule else None
+
+    def repeater(self, inputs: Sequence[torch.Tensor], channels_last: bool) -> Repeater | None:
+        key = torch.get_num_threads(), *self._growing.key(inputs)
+        if (schedule := self._schedules.get((channels_last, key))) is None:
             return None
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-            for shape, strides, dtype in schedule.results
-        ]
-        return outputs if self._run(schedule, inputs, outputs, seconds, before_range) else None
+        self._repeats[key] = schedule
+        return self._repeat
+
+    def _repeat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        """The key holds all that the executor checks of a tensor that is in memory."""
+        try:
+            inputs = [tensor.data for tensor in inputs]
+            schedule = self._repeats.get((torch.get_num_threads(), *self._growing.key(inputs)))
+        except (AttributeError, IndexError, RuntimeError, TypeError):  # not the program's dense tensors
+            return None
+        return self._run(schedule, inputs) if schedule and all(map(is_in_memory, inputs)) else None
 
     def _run(
         self,
         schedule: Schedule,
         inputs: list[torch.Tensor],
-        outputs: list[torch.Tensor],
-        seconds: dict[str, float] | None,
-        before_range: BeforeRange | None,
-    ) -> bool:
-        block = self._scratch.take(schedule.size)
+        seconds: dict[str, float] | None = None,
+        before_range: BeforeRange | None = None,
+    ) -> list[torch.Tensor] | None:
+        outputs, block = schedule.new_outputs(), self._scratch.take(schedule.size)
         roots = roots_of(block.address, inputs, map(torch.Tensor.data_ptr, outputs))
+        roots.extend(self._growing.words(inputs))
         if seconds is None and before_range is None:
             self._runner.run(roots.buffer_info()[0], schedule.job_words.buffer_info()[0])
         else:
@@ -142,15 +161,16 @@ class NativeSegment:
                     name = self._kernels[step].step.name
                     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
         self._scratch.give_back(block, schedule.size)
-        return not roots[NAN_FLAG]
+        return None if roots[NAN_FLAG] else outputs
 
     def _schedule(
-        self, key: Hashable, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
+        self, key: tuple[bool, Hashable], inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
     ) -> Schedule | None:
         with no_forks(), self._lock:
             if key not in self._schedules:
                 if len(self._schedules) >= _PLANS_KEPT:
-                    del self._schedules[next(iter(self._schedules))]
+                    del self._schedules[oldest := next(iter(self._schedules))]
+                    self._repeats.pop(oldest[1], None)
                 try:
                     self._schedules[key] = Schedule(self._plan(inputs, channels_last, threads))
                 except UnsupportedCall:

@@ -18,14 +18,17 @@ from fxquant.core.torch_private.operators import renamed_functions
 from fxquant.core.typed_json import require
 from fxquant.io.saved import allowed
 from fxquant.nn import packed
+from fxquant.ops.generation import ATTEND_TO_CACHE, ROTATE
 from fxquant.passes.normalise.fold_batch_norm import require_matrix
 
 _OWN = {
+    "fxquant.attend_to_cache": ATTEND_TO_CACHE,
     "fxquant.check_inputs": conditions.check_inputs,
     "fxquant.container_at": container_at,
     "fxquant.in_place": augmented,
     "fxquant.require": conditions.require,
     "fxquant.require_matrix": require_matrix,
+    "fxquant.rotate": ROTATE,
     "fxquant.sorted_state": packed.sorted_state,
     "fxquant.store_parts": store_parts,
     "fxquant.unpack_argument": unpack_argument,

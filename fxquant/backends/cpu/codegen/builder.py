@@ -65,6 +65,10 @@ class Builder(Instructions):
 
         return self._argument(name, "pointer", locate, words=2)
 
+    def root_word(self, index: Value) -> Value:
+        """A number that differs from call to call."""
+        return self.load(I64, self._roots + index * 8)
+
     def table(self, name: str) -> Callable[[Value | int], Value]:
         """A list of integers, as a function from an index to its entry."""
         start = self._argument(name, "list", lambda word: self._words + self.load(I64, word))

@@ -10,6 +10,7 @@ The weights are then stored plus 128, and the limit is 127 in either direction.
 
 from fxquant.backends.cpu.codegen import BOOL, I8, I16, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.layers.epilogue import GRID_AT, PLACE
+from fxquant.backends.cpu.layers.multiply import STREAM_AHEAD
 from fxquant.backends.cpu.layers.problem import BLOCK
 
 RECORD = 16
@@ -108,6 +109,7 @@ def widen_panel(k: Builder, signed: bool) -> None:
     vector = I8.x(4 * k.lanes)
     with k.loop(0, k.integer("dwords")) as dword, k.loop(0, vectors, at_least_once=True) as column:
         weights = k.load(vector, panel + (dword * vectors + column) * vector.size) ^ (-128 if signed else 0)
+        k.prefetch(panel + (dword * vectors + column) * vector.size + STREAM_AHEAD, level=2)
         for half in (0, 1):
             doubled = weights.shuffle([i // 4 * 4 + 2 * half + i // 2 % 2 for i in range(vector.lanes)])
             k.store(doubled.view(I16) >> 8, wide + ((2 * dword + half) * vectors + column) * vector.size)
