@@ -37,7 +37,9 @@ class Tunable(nn.Module):
 def captures(monkeypatch):
     """The modules that have been captured."""
     seen, original = [], templates.capture
-    monkeypatch.setattr(templates, "capture", lambda *call: seen.append(call[0]) or original(*call))
+    monkeypatch.setattr(
+        templates, "capture", lambda *call, **options: seen.append(call[0]) or original(*call, **options)
+    )
     return seen
 
 

@@ -14,10 +14,11 @@ from fxquant.config.scheme import Scheme, scheme_of
 from fxquant.core.errors import CaptureError
 from fxquant.core.qparams import WeightQParams
 from fxquant.core.torch_private.graphs import shallow_module_copy
+from fxquant.eager.graphs.cache_reads import read_cache_in_place
 from fxquant.eager.graphs.stand_in import StandIn, memory_of
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.rounding import row_factors
-from fxquant.graph.edits import set_attribute, target_of
+from fxquant.graph.edits import respell, set_attribute, target_of
 from fxquant.graph.facts import facts, name_of, record
 from fxquant.graph.model import Model
 from fxquant.graph.registry import call_of, calls_of
@@ -36,6 +37,7 @@ from fxquant.passes.prepare import normalise
 
 LAYER = "layer "
 """Starts the note by which a graph's step names its int8 layer."""
+_METHODS: dict[object, str] = {torch.ops.aten.to.dtype: "to", torch.ops.aten.unsqueeze.default: "unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class _Match:
         return grid.times(row_factors(self.before_folding, call.op.rows(call.module)))
 
 
-def fuse(captured: Captured, stand_in: StandIn, backend: str) -> Model:
+def fuse(captured: Captured, stand_in: StandIn, backend: str, has_cache: bool) -> Model:
     model, _ = normalise(captured, None)
+    if has_cache:
+        captured.record_tensors()
+        read_cache_in_place(model)
     matches = {
         call.node: match for call in calls_of(model.graph, LayerOp) if (match := _match(call.node, stand_in))
     }
@@ -77,7 +82,16 @@ def fuse(captured: Captured, stand_in: StandIn, backend: str) -> Model:
     pool = ConstantPool()
     for match in by_name.values():
         pool.adopt(match.layer.get_buffer("values"))
-    return lower(apply_decisions(model, plan, _decisions(model, plan, by_name)), backend, pool)
+    return _with_methods(lower(apply_decisions(model, plan, _decisions(model, plan, by_name)), backend, pool))
+
+
+def _with_methods(model: Model) -> Model:
+    """A tensor's method takes half as long to call as the operator that export wrote."""
+    for node in model.graph.nodes:
+        if node.target in _METHODS and not node.kwargs and len(node.args) == 2:
+            respell(node, "call_method", _METHODS[node.target], *node.args)
+    model.recompile()
+    return model
 
 
 def _match(node: Node, stand_in: StandIn) -> _Match | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import re
 import threading
@@ -16,13 +17,14 @@ import torch
 from torch import nn
 
 from fxquant.capture.batches import Arguments
-from fxquant.capture.half import is_half, widened
-from fxquant.capture.structure import cloned, leaves_of, map_leaves
+from fxquant.capture.structure import cloned, leaves_of
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.dispatch import is_intercepted
 from fxquant.core.torch_private.graphs import has_forward_hooks
 from fxquant.core.torch_private.modules import CALL_OVERRIDE, global_hook_tables, plain_call
-from fxquant.eager.graphs.forms import Formless, form_of
+from fxquant.eager.graphs.cached_call import CachedRequest, cache_in, layer_index
+from fxquant.eager.graphs.forms import Formless, Request
+from fxquant.eager.graphs.fused import Fused
 from fxquant.eager.graphs.fusing import fuse
 from fxquant.eager.graphs.guard import Guard
 from fxquant.eager.graphs.reach import Reach
@@ -33,7 +35,7 @@ from fxquant.eager.settings import Settings
 from fxquant.graph.example import ordinary_tensors
 from fxquant.graph.model import Model
 
-MOST_ATTEMPTS = 8
+MOST_ATTEMPTS = 12
 """For one module, over all forms of call and all changes to it."""
 _MOST_PROBES = 3
 """Calls of one form that may change state, as while a cache is filled, before that form is left to the own code."""
@@ -53,25 +55,6 @@ def without_graphs() -> Iterator[None]:
         yield
     finally:
         _thread.is_closed = before
-
-
-@dataclass(frozen=True)
-class Fused:
-    graph: Model
-    likeness: Likeness
-    weights: int
-    """`Guard.checksum`."""
-    dtypes: tuple[torch.dtype | None, ...] = ()
-    """Those of the output's leaves, for a module in half precision. The graph is in float32."""
-
-    def __call__(self, args: Any, kwargs: Any) -> Any:
-        if not self.dtypes:
-            return self.graph(*args, **kwargs)
-        output, dtypes = (
-            self.graph(*map_leaves(args, widened), **map_leaves(kwargs, widened)),
-            iter(self.dtypes),
-        )
-        return map_leaves(output, lambda y: y if (dtype := next(dtypes)) is None else y.to(dtype))
 
 
 @dataclass
@@ -118,6 +101,11 @@ class Gate:
         """The graph that took the last call, if it still holds."""
         return self._latest[1] if self._latest and self._latest[0].holds() else next(iter(self.stored), None)
 
+    @functools.cached_property
+    def _layer_index(self) -> int | None:
+        module: Any = self._module()
+        return layer_index(module)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if torch.compiler.is_compiling() or getattr(_thread, "is_closed", False):
@@ -125,10 +113,14 @@ class Gate:
         try:
             if is_intercepted() or torch.is_autocast_enabled("cpu") or any(global_hook_tables()):
                 raise Formless("it is called under autocast, a tracer or a global hook")
-            form = form_of(args, kwargs)
+            if (index := self._layer_index) is not None and (cache := cache_in(args, kwargs)) is not None:
+                request: Request = CachedRequest(args, kwargs, cache, index)
+            else:
+                request = Request(args, kwargs)
         except Formless as error:
-            self.reason, form = str(error), None
-        may_learn = form is not None and self._attempts < MOST_ATTEMPTS and self._probes[form] < _MOST_PROBES
+            self.reason, self._latest = str(error), None
+            return plain_call(module, args, kwargs)
+        form, may_learn = request.form, self._attempts < MOST_ATTEMPTS
         for guard, fused in self._known.get(form, ()):
             if not guard.holds():
                 continue
@@ -136,36 +128,48 @@ class Gate:
                 may_learn, self.reason = False, fused if isinstance(fused, str) else _TRAINABLE
                 continue
             # A graph changes nothing, so it may give up at any point. If the input is bad, the own code will say so.
-            with contextlib.suppress(Exception):
-                result, self._latest = fused(args, kwargs), (guard, fused)
-                return result
+            try:
+                output, self._latest = fused(*request.arguments), (guard, fused)
+            except Exception:
+                continue
+            return request.finish(output)
         self._latest = None
-        if not (may_learn and _learning.acquire(blocking=False)):
+        if not (may_learn and self._probes[form] < _MOST_PROBES and _learning.acquire(blocking=False)):
             return plain_call(module, args, kwargs)
         try:
-            results = self._learn(module, form, (args, kwargs))
+            results = self._learn(module, request)
         finally:
             _learning.release()
         return results[0] if results else plain_call(module, args, kwargs)
 
-    def _learn(self, module: nn.Module, form: Hashable, call: Arguments) -> list[Any]:
+    def _learn(self, module: nn.Module, request: Request) -> list[Any]:
         """The call's result, or nothing if it is still to be made.
 
         The module's own code runs first, to show whether a call changes anything. Only if it does not may the code
         be run again: by capture, or, should that fail, so that the children get their turn in this same call.
         """
+        form, call = request.form, request.arguments
         if obstacle := self.stored_refusals.get(str(form)) or _obstacle(module):
             self.reason = obstacle
             return []
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
             self.reason = _TRAINABLE
             return []
+        if not request.is_fit_example():
+            with without_graphs():
+                return [request.run(module)]
         guard = Guard(module, Reach(module))
+        try:
+            with without_graphs():
+                request.rehearse(module, guard.reach)
+        except Exception as error:
+            self._note(form, guard, _cause(error))
+            return []
         leaves, generator = leaves_of(call), torch.get_rng_state()
         with ordinary_tensors():
             before = cloned(call)
         with without_graphs():
-            result = plain_call(module, *call)
+            result = request.run(module)
         if not (
             guard.holds() and torch.equal(generator, torch.get_rng_state()) and _is_kept(call, leaves, before)
         ):
@@ -173,10 +177,11 @@ class Gate:
             self._probes[form] += 1
             return [result]
         try:
+            request.rewind(result)
             with without_graphs(), ordinary_tensors(), warnings.catch_warnings(action="ignore"):
-                fused = self._fused(module, guard, form, before, result)
-            result, own = fused(*call), result
-            _check_alike(own, result)
+                fused = self._fused(module, guard, request, before, result)
+            output = fused(*call)
+            _check_alike(result, request.result_in(output))
         except Exception as error:  # the model's code can fail on stand-ins in any way
             self._note(form, guard, _cause(error))
             return []
@@ -185,27 +190,23 @@ class Gate:
         for layer in module.modules():
             if isinstance(layer, Int8Layer):
                 layer.release()
-        return [result]
+        return [request.finish(output)]
 
-    def _fused(self, module: nn.Module, guard: Guard, form: Hashable, call: Arguments, result: Any) -> Fused:
-        likeness, weights = Likeness.of(module, guard, form), guard.checksum()
+    def _fused(
+        self, module: nn.Module, guard: Guard, request: Request, call: Arguments, result: Any
+    ) -> Fused:
+        likeness, weights = Likeness.of(module, guard, request.form), guard.checksum()
         for stored in self.stored:
-            if stored.weights == weights and stored.likeness.covers(likeness, module, guard, call):
+            if stored.weights == weights and stored.likeness.covers(likeness, module, guard, request):
                 with contextlib.suppress(Exception):
                     stored(*call)
                     self.stored = [each for each in self.stored if each is not stored]
                     return stored
         stand_in = StandIn(module, guard.reach)
         with stand_in.uncopied():
-            captured = self._shared.templates.capture(
-                module, guard, likeness, stand_in, map_leaves(call, widened)
-            )
-            graph = fuse(captured, stand_in, self._shared.backend)
-        if not any(map(is_half, (*leaves_of(call), *leaves_of(result), *module.parameters()))):
-            return Fused(graph, likeness, weights)
-        return Fused(
-            graph, likeness, weights, tuple(y.dtype if is_half(y) else None for y in leaves_of(result))
-        )
+            captured = self._shared.templates.capture(module, guard, likeness, stand_in, request, call)
+            graph = fuse(captured, stand_in, self._shared.backend, isinstance(request, CachedRequest))
+        return Fused(graph, likeness, weights, request.output_dtypes(module, result))
 
     def _note(self, form: Hashable, guard: Guard, fused: Fused | str) -> None:
         self._attempts, self.reason = self._attempts + 1, fused if isinstance(fused, str) else ""

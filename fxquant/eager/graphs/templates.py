@@ -14,6 +14,7 @@ from fxquant.capture.batches import Arguments
 from fxquant.capture.boundary import Boundary
 from fxquant.capture.checks.oracle import agree
 from fxquant.capture.structure import cloned, is_literal
+from fxquant.eager.graphs.forms import Request
 from fxquant.eager.graphs.guard import Guard
 from fxquant.eager.graphs.stand_in import StandIn, int8_copy
 from fxquant.graph.model import Model
@@ -32,8 +33,8 @@ class Likeness:
         settings = {repr(path): text for path, text in guard.settings().items()}
         return cls(f"{type(module).__qualname__} {form}", guard.reach.checksum(), settings)
 
-    def covers(self, other: "Likeness", module: nn.Module, guard: Guard, call: Arguments) -> bool:
-        """Whether the code takes the same path for `other`, which is `module` on `call`.
+    def covers(self, other: "Likeness", module: nn.Module, guard: Guard, request: Request) -> bool:
+        """Whether the code takes the same path for `other`, which is `module` on `request`.
 
         Blocks often differ in a setting that this call never looks at, such as their index. So a copy is run in
         which each setting that differs is an object that notices any use. A graph checks that later calls take
@@ -64,7 +65,8 @@ class Likeness:
             else:
                 container[key] = trap
         with contextlib.suppress(Exception):
-            trial(*cloned(call[0]), **cloned(call[1]))
+            args, kwargs = cloned(request.arguments)
+            request.callee(trial)(*args, **kwargs)
             return not trap.is_sprung
         return False
 
@@ -95,12 +97,19 @@ class Templates:
         self._known: list[_Template] = []
 
     def capture(
-        self, module: nn.Module, guard: Guard, likeness: Likeness, stand_in: StandIn, call: Arguments
+        self,
+        module: nn.Module,
+        guard: Guard,
+        likeness: Likeness,
+        stand_in: StandIn,
+        request: Request,
+        call: Arguments,
     ) -> Captured:
-        """`call` is in float32."""
+        """`call` is a copy of the request's arguments."""
+        callee, (call, dynamic_shapes) = request.float_callee(stand_in.model), request.example(call)
         for known in self._known:
             if known.blanks.keys() == stand_in.tensors.keys() and known.likeness.covers(
-                likeness, module, guard, call
+                likeness, module, guard, request
             ):
                 if isinstance(known.outcome, Exception):
                     raise known.outcome
@@ -108,13 +117,11 @@ class Templates:
                     memo = {id(blank): stand_in.tensors[name] for name, blank in known.blanks.items()}
                     graph = copy.deepcopy(known.outcome, memo)
                     # A graph may hold what the code worked out from the other block's tensors.
-                    if agree(
-                        *(model(*cloned(call[0]), **cloned(call[1])) for model in (graph, stand_in.model))
-                    ):
-                        return Captured(graph, Boundary.of(stand_in.model, *call).arguments)
+                    if agree(*(model(*cloned(call[0]), **cloned(call[1])) for model in (graph, callee))):
+                        return Captured(graph, Boundary.of(callee, *call).arguments)
         blanks = {name: nn.Parameter(torch.empty(0)) for name in stand_in.tensors}
         try:
-            captured = capture(stand_in.model, *call)
+            captured = capture(callee, *call, dynamic_shapes=dynamic_shapes)
         except Exception as error:
             self._known.append(_Template(likeness, type(error)(*error.args), blanks))  # without its frames
             raise

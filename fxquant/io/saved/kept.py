@@ -13,7 +13,8 @@ from fxquant.core.errors import ConfigError, listed
 from fxquant.core.torch_private.modules import buffer_table, is_persistent
 from fxquant.core.typed_json import Unfit, at, expect, require, typed
 from fxquant.eager import state
-from fxquant.eager.graphs.gate import Fused, gate_of
+from fxquant.eager.graphs.fused import Fused
+from fxquant.eager.graphs.gate import gate_of
 from fxquant.eager.graphs.templates import Likeness
 from fxquant.eager.layers.int8 import DESCRIPTION, Int8Layer
 from fxquant.eager.layers.int8_weight import Int8Weight
