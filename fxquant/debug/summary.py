@@ -1,5 +1,6 @@
 """What was quantized, what was not, and why."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,6 +92,8 @@ def summary_on(model: nn.Module, arguments: Arguments | None) -> Summary:
     if counted is None:
         around = {} if is_kept(model) else estimated_macs(model, entries)
     else:
+        if is_kept(model):
+            _share_out(rows, counted)
         rows, around = _recounted(rows, counted), counted
     kinds = {path: type(module).__name__ for path, module in model.named_modules()}
     rows += [
@@ -101,6 +104,17 @@ def summary_on(model: nn.Module, arguments: Arguments | None) -> Summary:
         is_kept(model) and any(e.mode == "float" and e.macs and not e.shape for e in entries)
     )
     return Summary(tuple(rows), size_limits(model), is_estimate=arguments is None and is_guessed)
+
+
+def _share_out(rows: list[Row], counted: dict[str, int]) -> None:
+    """A module's own count goes to the layers that are its parameters, in proportion to their estimates."""
+    owned, names = defaultdict[str, list[Row]](list), {row.name for row in rows}
+    for row in rows:
+        if row.macs and row.kernel and row.name not in counted:
+            owned[row.name.rpartition(".")[0]].append(row)
+    for path in owned.keys() & counted.keys() - names:
+        factor = counted.pop(path) / sum(row.macs for row in owned[path])
+        counted.update({row.name: round(row.macs * factor) for row in owned[path]})
 
 
 def _recounted(rows: list[Row], counted: dict[str, int]) -> list[Row]:
