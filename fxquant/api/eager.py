@@ -147,7 +147,7 @@ def quantize_dynamic(
     """`model`, or a copy of it, with int8 weights and a range for each row of input. It needs no data.
 
     `qconfig_spec` is a set of classes and submodule names, or a dict from those to QConfigs. By default it is
-    every linear.
+    every linear and recurrent layer.
     """
     refuse_class_tables(mapping=mapping)
     check_backend(backend)

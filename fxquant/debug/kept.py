@@ -1,8 +1,9 @@
 """The layers of a model that keeps its class, for reports. Outside its graphs no flow of data is known."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.marked import Marked, slots_in
 from fxquant.eager.layers.watched import Watcher
 from fxquant.eager.settings import settings_of
+from fxquant.ops.weighted import weighted_mode
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,14 @@ class KeptLayer:
 
 
 def kept_layers(model: nn.Module) -> Iterator[KeptLayer]:
-    """In the model's order. A float layer is taken to run at as many positions as the last int8 one of its kind."""
+    """In the model's order. The matrices of a recurrent layer are joined, and the first stands for them."""
+    for _, alike in itertools.groupby(_weights(model), lambda layer: (layer.name, layer.mode)):
+        parts = list(alike)
+        yield replace(parts[0], macs=sum(part.macs for part in parts))
+
+
+def _weights(model: nn.Module) -> Iterator[KeptLayer]:
+    """A float layer is taken to run at as many positions as the last int8 one of its kind."""
     modules, floats = dict(model.named_modules()), float_layers_around(model)
     reasons = {
         f"{path}.{name}".lstrip("."): reason
@@ -43,24 +52,25 @@ def kept_layers(model: nn.Module) -> Iterator[KeptLayer]:
             d, unfused = layer.description, _why_not_fused(modules, slot.path)
             positions[len(d.shape) > 2] = max(d.macs // weight.numel(), 1)
             yield KeptLayer(
-                slot.name, d.kind, d.mode, layer.kernel(), d.macs, (*d.notes, unfused), layer.name
+                slot.row_name, d.kind, d.mode, layer.kernel(), d.macs, (*d.notes, unfused), layer.name
             )
         elif isinstance(layer, Watcher):
             form = seen[0] if (seen := layer.seen()) else layer.expected
             if form is not None and (form.kind != "embedding" or layer.scheme.mode == "weight_only"):
                 macs = 0 if form.kind == "embedding" else weight.numel() * layer.positions()
+                mode = weighted_mode(layer.scheme) if form.is_weighted else layer.scheme.mode
                 yield KeptLayer(
-                    slot.name, form.kind, layer.scheme.mode, "", macs, () if seen else ("not yet reached",)
+                    slot.row_name, form.kind, mode, "", macs, () if seen else ("not yet reached",)
                 )
         elif not isinstance(weight, Marked) and any(weight is each for each in floats.get(slot.path, ())):
-            reason = reasons.get(slot.name, "no conv or linear is known to use its weight")
+            reason = reasons.get(slot.name, "no call is known in which it is a layer's weight")
             slides = weight.dim() > 2 or isinstance(slot.module, nn.RNNBase)
             macs = (
                 0
                 if "never reached" in reason
                 else weight.numel() * positions.get(slides, max(positions.values(), default=1))
             )
-            yield KeptLayer(slot.name, type(slot.module).__name__, "float", "torch", macs, (reason,))
+            yield KeptLayer(slot.row_name, type(slot.module).__name__, "float", "torch", macs, (reason,))
 
 
 def _why_not_fused(modules: Mapping[str, nn.Module], path: str) -> str:

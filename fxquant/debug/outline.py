@@ -28,6 +28,7 @@ from fxquant.nn.region import Region, StepNote
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.builder import measures
+from fxquant.ops.weighted import weighted_mode
 from fxquant.passes.planning.plan import PLAN
 from fxquant.program import shapes
 from fxquant.program.formats import Quant
@@ -203,7 +204,7 @@ def _node_mode(node: Node) -> str:
     if plan is not None and (group := plan.groups.get(node.name)):
         return group.scheme.mode
     if plan is not None and node.name in plan.tables:
-        return "weight_only" if plan.tables[node.name].mode == "weight_only" else "dynamic"
+        return weighted_mode(plan.tables[node.name])
     if isinstance(module_of(node), ReferenceEmbedding):
         return "weight_only"
     if plan is not None and facts(node).kernel:

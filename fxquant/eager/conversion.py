@@ -23,6 +23,7 @@ from fxquant.eager.layers.uses import EMBEDDING, Form
 from fxquant.eager.layers.watched import Trainer, Watcher, unwatched, watch
 from fxquant.eager.settings import Settings, settings_of
 from fxquant.observers.fake_quant import LastGrid
+from fxquant.ops.weighted import weighted_mode
 from fxquant.passes.numerics.decide import TOO_SMALL, is_tiny
 from fxquant.passes.planning.insert_observers import weights_fingerprint
 from fxquant.passes.training.prepare import for_training
@@ -73,7 +74,8 @@ def watched_slots(model: nn.Module) -> list[list[Slot]]:
 
 def bank_of(model: nn.Module) -> Bank:
     slots = (slots[0] for slots in watched_slots(model))
-    return Bank([slot for slot in slots if slot.quantizer.seen() and not slot.quantizer.is_rewritten])
+    observed = (slot for slot in slots if (seen := slot.quantizer.seen()) and not seen[0].is_weighted)
+    return Bank([slot for slot in observed if not slot.quantizer.is_rewritten])
 
 
 def convert_layers(model: nn.Module, settings: Settings) -> None:
@@ -101,7 +103,7 @@ def convert_layers(model: nn.Module, settings: Settings) -> None:
 
 
 def _others(slots: Sequence[Slot], is_calibrated: bool, backend: str) -> Iterator[Outcome]:
-    """The layers that statistics do not decide: those that were trained, rewritten or never reached."""
+    """The layers that statistics do not decide: those that need none, or were trained, rewritten or never reached."""
     is_calibrated = is_calibrated or any(slot.quantizer.seen() for slot in slots)
     for slot in slots:
         watcher: Watcher = slot.quantizer
@@ -115,8 +117,8 @@ def _others(slots: Sequence[Slot], is_calibrated: bool, backend: str) -> Iterato
             scheme = replace(scheme, weight=functools.partial(LastGrid, watcher.weight_fake_quant))
             grid = watcher.site.qparams() if scheme.mode == "static" and watcher.site.has_range else None
             yield slot, _uncalibrated(slot, form, scheme, backend, input=grid, positions=watcher.positions())
-        elif scheme.activation is None or form == EMBEDDING:
-            yield slot, _uncalibrated(slot, form, scheme, backend)
+        elif scheme.activation is None or form == EMBEDDING or form.is_weighted:
+            yield slot, _uncalibrated(slot, form, scheme, backend, positions=watcher.positions())
         elif watcher.site.has_range:
             yield slot, _uncalibrated(slot, form, scheme, backend, input=watcher.site.qparams())
         elif scheme.mode == "auto" and form.kind == "linear":
@@ -136,9 +138,9 @@ def _uncalibrated(
         scheme.mode != "weight_only" or getattr(slot.module, "max_norm", None) is not None
     ):
         return 'tables are quantized only in mode "weight_only", and without max_norm'
-    if scheme.tunable and is_tiny(slot.weight.detach()):
+    if scheme.tunable and not form.is_weighted and is_tiny(slot.weight.detach()):
         return TOO_SMALL
-    mode = "static" if scheme.mode == "auto" else scheme.mode
+    mode = weighted_mode(scheme) if form.is_weighted else "static" if scheme.mode == "auto" else scheme.mode
     rounded = nearest_levels(slot, form, scheme, gain)
     return int8_layer(
         slot, form, rounded, backend, {"gain": gain}, mode=mode, input_qmax=scheme.input_qmax, **fields

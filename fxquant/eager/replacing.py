@@ -33,7 +33,7 @@ def _rescaled(layer: Int8Layer, weight: torch.Tensor) -> Int8Layer | None:
     """None unless each output channel of `weight` is a multiple of the layer's."""
     d = layer.description
     old, new = (
-        to_rows(each.t() if d.flipped else each, d.transposed_groups).float()
+        to_rows(d.form.layout(each), d.transposed_groups).float()
         for each in (layer.dequantized().to(weight), weight)
     )
     factors = row_factors(old, new)

@@ -12,7 +12,12 @@ import torch
 from torch import nn
 
 from fxquant.core.errors import ConfigError, StateError
-from fxquant.core.torch_private.modules import children_table, load_hooks, parameter_table
+from fxquant.core.torch_private.modules import (
+    children_table,
+    load_hooks,
+    parameter_table,
+    refresh_weight_list,
+)
 from fxquant.core.typed_json import Unfit, at, require
 from fxquant.eager.graphs.gate import install_gates
 from fxquant.eager.layers.finding import ties_in
@@ -33,6 +38,7 @@ def install(slots: Sequence[Slot], layer: Int8Layer) -> None:
     children_table(slots[0].module)[slots[0].attribute + SUFFIX] = layer.eval()
     for slot in slots:
         parameter_table(slot.module)[slot.attribute] = weight
+        refresh_weight_list(slot.module)
         _add_hooks(slot.module)
 
 

@@ -16,7 +16,7 @@ from fxquant.ops.samples import Sample, random_weight
 from fxquant.ops.weighted import Run, WeightedOp, is_pick
 from fxquant.steps import Weight
 
-_REDUCTIONS = ("sum", "mean", "max")
+REDUCTIONS = ("sum", "mean", "max")
 """In the order of the operator's numbers for them."""
 _LAST = {"include_last_offset": False, "padding_idx": None}
 
@@ -24,7 +24,7 @@ _LAST = {"include_last_offset": False, "padding_idx": None}
 def bag_fields(rows: int, mode: Any, has_offsets: bool, include_last_offset: bool, padding_idx: Any) -> Any:
     """The step's own, from the arguments of torch's function."""
     return {
-        "reduction": _REDUCTIONS[mode] if isinstance(mode, int) else mode,
+        "reduction": REDUCTIONS[mode] if isinstance(mode, int) else mode,
         "offsets": None if not has_offsets else "bounds" if include_last_offset else "starts",
         "padding_index": padding_idx if padding_idx is None or padding_idx >= 0 else padding_idx + rows,
     }
@@ -77,6 +77,6 @@ class EmbeddingBag(WeightedOp):
         return y if tensor_of(call.node) else (y,)
 
     def samples(self) -> Iterator[Sample]:
-        for mode in _REDUCTIONS:
+        for mode in REDUCTIONS:
             yield Sample(nn.EmbeddingBag, 20, 8, mode=mode, padding_idx=3, shape=(5,), indices=20)
         yield Sample(F.embedding_bag, random_weight(20, 8), shape=(5,), indices=20)

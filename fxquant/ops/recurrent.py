@@ -59,7 +59,8 @@ class Recurrence(NamedTuple):
 
     @classmethod
     def of_module(cls, module: Any, inputs: list[Any]) -> "Recurrence":
-        kind: Any = type(module).__name__.lower().removesuffix("cell")
+        base = next(each for each in MODULES if isinstance(module, each))
+        kind: Any = base.__name__.lower().removesuffix("cell")
         kind = f"rnn_{module.nonlinearity}" if kind == "rnn" else kind
         names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * bool(module.bias)]
         if isinstance(module, nn.RNNCellBase):

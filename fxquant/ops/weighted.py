@@ -6,7 +6,7 @@ Conversion then puts a region of one step in each call's place, and lowering joi
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
@@ -70,9 +70,9 @@ def tensor_at(call: Call, place: Any) -> torch.Tensor:
     )
 
 
-def input_qmax(scheme: Scheme) -> int | None:
-    """A step's. No static range is observed for these ops, so whatever rounds their inputs is dynamic."""
-    return None if scheme.mode == "weight_only" else scheme.input_qmax
+def weighted_mode(scheme: Scheme) -> Literal["dynamic", "weight_only"]:
+    """No static range is observed for these ops, so whatever rounds their inputs is dynamic."""
+    return "weight_only" if scheme.mode == "weight_only" else "dynamic"
 
 
 def is_pick(node: Node) -> bool:

@@ -179,10 +179,8 @@ def test_training_warns_of_a_computed_weight():
 
 
 def test_a_layer_without_a_kernel_gets_a_warning_if_it_is_asked_for(recwarn):
-    model = nn.ModuleDict({"bag": nn.EmbeddingBag(9, 64), "rnn": nn.LSTM(64, 64), "head": nn.Linear(64, 64)})
+    model = nn.ModuleDict({"pair": nn.Bilinear(8, 8, 64), "head": nn.Linear(64, 64)})
     fxquant.quantize_dynamic(model, {nn.Linear})
     assert not recwarn
-    with pytest.warns(fxquant.FxQuantWarning, match="no int8 kernel for rnn,"):
-        fxquant.quantize_dynamic(model)
-    with pytest.warns(fxquant.FxQuantWarning, match="no int8 kernel for bag,"):
-        fxquant.quantize_dynamic(model, dtype=torch.quint8)
+    with pytest.warns(fxquant.FxQuantWarning, match="no int8 kernel for pair,"):
+        fxquant.quantize_dynamic(model, {nn.Linear, nn.Bilinear})

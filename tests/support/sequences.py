@@ -56,7 +56,7 @@ class Cells(nn.Module):
 
     def forward(self, x, h, c):
         h, c = self.rnn(x, (h, c))
-        return self.plain(self.gru(h, hx=c)), h, c
+        return self.plain(self.gru(h, hx=c), c[:, :8]), h, c
 
 
 class Unbatched(nn.Module):

@@ -62,6 +62,12 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def refresh_weight_list(module: nn.Module) -> None:
+    """A recurrent layer lists its weights, and would keep a replaced one alive until its next call."""
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
 def applied_padding(conv: Any) -> list[tuple[int, int]]:
     """What a conv pads each axis by unless its mode is "zeros". Assigning to `padding` does not change it."""
     amounts = conv._reversed_padding_repeated_twice

@@ -12,11 +12,14 @@ from fxquant.config.mapping import as_mapping
 from fxquant.config.resolve import resolve
 from fxquant.config.scheme import Scheme
 from fxquant.core.origin import Origin
+from fxquant.core.torch_private.modules import parameter_table
 from fxquant.eager.layers.marked import Quantizer, Slot, slots_in
-from fxquant.eager.layers.uses import EMBEDDING, LINEAR, Form
+from fxquant.eager.layers.uses import EMBEDDING, LINEAR, RECURRENT, Form
+from fxquant.ops.recurrent import MODULES, Recurrence
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_WITHOUT_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.EmbeddingBag, nn.LayerNorm, nn.Bilinear)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_WITHOUT_LAYERS = (nn.LayerNorm, nn.Bilinear)
 """Their code takes no product that `uses` knows."""
 _SEQUENCES = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 """A child of ours would count among their items."""
@@ -48,19 +51,19 @@ def ties_in(model: nn.Module) -> list[list[Slot]]:
 
 
 def _head_first(slots: list[Slot]) -> list[Slot]:
-    heads = [slot for slot in slots if not isinstance(slot.module, nn.Embedding)]
+    heads = [slot for slot in slots if not isinstance(slot.module, _TABLES)]
     tables = [slot for slot in slots if slot not in heads]
     return heads + [slot for slot in tables if not heads or slot.module.max_norm is None]
 
 
 def candidates_in(model: nn.Module, mapping: Any) -> list[Candidate]:
-    ties, origins, counts = ties_in(model), [], Counter[tuple[str, type]]()
+    ties, origins, counts = ties_in(model), list[Origin](), Counter[tuple[str, type]]()
     forms = [form_of(slots[0]) for slots in ties]
     for (slot, *_), form in zip(ties, forms, strict=True):
         kind, place = type(slot.module), (slot.path.rpartition(".")[0], type(slot.module))
-        spellings = (kind, *_spellings(form or LINEAR, slot.weight.dim() - 2))
-        origins.append(Origin(slot.name, "module", slot.path, kind, spellings, counts[place]))
-        counts[place] += 1
+        spellings = (kind, *_spellings(slot, form))
+        counts[place] += not (form == RECURRENT and origins and origins[-1].path == slot.path)
+        origins.append(Origin(slot.name, "module", slot.path, kind, spellings, counts[place] - 1))
     schemes = resolve(mapping, origins, *paths_and_aliases(model))
     return [
         Candidate(slots, form, _fitting(schemes[origin.name], form))
@@ -70,45 +73,43 @@ def candidates_in(model: nn.Module, mapping: Any) -> list[Candidate]:
 
 def asked_in_vain(model: nn.Module, mapping: Any) -> list[str]:
     """The paths of modules that have no kernel, and for which the config asks for one."""
-    parts = {
-        path: part
-        for path, part in model.named_modules()
-        if isinstance(part, _WITHOUT_LAYERS) and not isinstance(part, nn.LayerNorm)
-    }
+    parts = {path: part for path, part in model.named_modules() if isinstance(part, nn.Bilinear)}
     origins = [Origin(path, "module", path, type(part), (type(part),), 0) for path, part in parts.items()]
     schemes = (
         resolve(as_mapping(mapping).allow_unmatched(), origins, *paths_and_aliases(model)) if parts else {}
     )
-
-    def is_asked(part: nn.Module, scheme: Scheme | None) -> bool:
-        if isinstance(part, nn.EmbeddingBag):
-            return scheme is not None and scheme.mode == "weight_only"
-        return _fitting(scheme, LINEAR) is not None
-
-    return [path or "the model" for path, part in parts.items() if is_asked(part, schemes[path])]
+    return [path or "the model" for path in parts if _fitting(schemes[path], LINEAR)]
 
 
 def form_of(slot: Slot) -> Form | None:
     module, is_matrix = slot.module, slot.weight.dim() == 2
     if isinstance(module, nn.MultiheadAttention) and is_matrix:
         return LINEAR
+    if isinstance(module, MODULES):
+        # One call takes all the matrices, so one that is computed, as by weight dropout, leaves them all in float.
+        names = [name for name, _ in Recurrence.of_module(module, []).products]
+        return RECURRENT if slot.attribute in names and set(names) <= parameter_table(module).keys() else None
     if slot.attribute != "weight":
         return None
     if isinstance(module, _CONVS):
         return Form("conv_transpose" if module.transposed else "conv", groups=int(module.groups))
-    if isinstance(module, nn.Linear | nn.Embedding):
+    if isinstance(module, (nn.Linear, *_TABLES)):
         return LINEAR if isinstance(module, nn.Linear) else EMBEDDING
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return Form("linear", flipped=True) if is_matrix and code and "addmm" in code.co_names else None
 
 
-def _spellings(form: Form, rank: int) -> tuple[object, ...]:
+def _spellings(slot: Slot, form: Form | None) -> tuple[object, ...]:
     """torch's class and function for such a layer. A rule for either covers it, whatever its module's class is."""
-    if form.kind == "embedding":
-        return nn.Embedding, F.embedding
+    module, rank = slot.module, slot.weight.dim() - 2
+    if isinstance(module, MODULES):
+        return tuple(kind for kind in MODULES if isinstance(module, kind))
+    if form == EMBEDDING:
+        is_bag = isinstance(module, nn.EmbeddingBag)
+        return (nn.EmbeddingBag, F.embedding_bag) if is_bag else (nn.Embedding, F.embedding)
     if rank == 0:
         return nn.Linear, F.linear
-    is_transposed = form.kind == "conv_transpose"
+    is_transposed = form is not None and form.kind == "conv_transpose"
     return _CONVS[3 * is_transposed + rank - 1], getattr(F, f"conv{'_transpose' * is_transposed}{rank}d")
 
 

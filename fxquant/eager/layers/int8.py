@@ -1,9 +1,10 @@
 """A layer's int8 weight and its input's grid, and the program of one step that runs it."""
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -22,7 +23,7 @@ from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import buffer_table
 from fxquant.core.typed_json import require, typed
 from fxquant.eager.layers.marked import Quantizer
-from fxquant.eager.layers.uses import EMBEDDING, Form, Geometry, Kind, Use, in_float
+from fxquant.eager.layers.uses import EMBEDDING, LINEAR, RECURRENT, Form, Geometry, Kind, Use, in_float
 from fxquant.graph.sharing import ConstantPool
 from fxquant.nn.rounding import uncalibrated_error
 from fxquant.program import codec, ownership
@@ -43,8 +44,9 @@ class Description:
     kind: Kind
     flipped: bool = False
     groups: int = 1
+    axes: tuple[int, ...] = ()
     shape: tuple[int, ...]
-    """The weight's, with a linear's outputs first even if it is `flipped`."""
+    """That of the weight's `Form.layout`."""
     mode: Literal["static", "dynamic", "weight_only"]
     limits: tuple[int, int]
     """Of the weight's integers."""
@@ -58,7 +60,14 @@ class Description:
 
     @property
     def form(self) -> Form:
-        return Form(self.kind, self.flipped, self.groups)
+        return Form(self.kind, self.flipped, self.groups, self.axes)
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        if not self.axes:
+            return self.shape[:: -1 if self.flipped else 1]
+        lengths = self.groups, self.shape[0] // self.groups, self.shape[1]
+        return tuple(lengths[self.axes.index(axis)] for axis in range(3))
 
     @property
     def transposed_groups(self) -> int | None:
@@ -99,18 +108,29 @@ class Int8Layer(Quantizer):
         layer = cls(name, typed(Description, data), constants, backend, pool)
         rank, (low, high) = len(layer.description.shape) - 2, layer.description.limits
         require(-128 <= low < high <= 127 and layer.description.macs >= 0, "its numbers are out of range")
+        d = layer.description
+        if d.kind == "stacked_linear" or d.axes:
+            is_stack = d.kind == "stacked_linear" and sorted(d.axes) == [0, 1, 2] and not d.flipped
+            require(is_stack and d.groups > 1 and d.shape[0] % d.groups == 0, "its groups do not fit")
+        is_plain = d.mode != "static" and constants.keys().isdisjoint(("gain", "bias_shift"))
+        require(is_plain or not d.form.is_weighted, "it has statistics that its kind cannot use")
         plain = Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank, (0,) * rank)
-        codec.validate(*layer._program(layer.form, plain, None))
+        codec.validate(*layer._program(layer.form, plain, ()))
         return layer
 
     def release(self) -> None:
         """Frees the packed weights, as when a graph has taken over. The next call packs them again."""
-        self._programs: dict[object, tuple[object, torch.Tensor | None, Executable]] = {}
+        self._programs: dict[object, tuple[object, list[torch.Tensor], Executable]] = {}
 
     @property
     def weight(self) -> steps.Weight:
-        d, zero_point = self.description, "zero_point" if hasattr(self, "zero_point") else None
-        return steps.Weight("values", "scale", d.shape, zero_point, 4 if d.is_packed else 8, d.group_size)
+        return self.weight_named("")
+
+    def weight_named(self, suffix: str) -> steps.Weight:
+        """For a program whose constants are named as the buffers are, with `suffix` after that."""
+        d, zero_point = self.description, f"zero_point{suffix}" if hasattr(self, "zero_point") else None
+        bits: Literal[4, 8] = 4 if d.is_packed else 8
+        return steps.Weight(f"values{suffix}", f"scale{suffix}", d.shape, zero_point, bits, d.group_size)
 
     @property
     def grid(self) -> WeightQParams:
@@ -123,16 +143,16 @@ class Int8Layer(Quantizer):
         d = self.description
         rows = self.weight.rows(buffer_table(self), d.transposed_groups).floats()
         rows = rows * per_column(self.get_buffer("gain"), rows, d.groups) if hasattr(self, "gain") else rows
-        weight = from_rows(rows, d.shape, d.transposed_groups).contiguous()
-        return weight.t() if d.flipped else weight
+        return self.form.restored(from_rows(rows, d.shape, d.transposed_groups).contiguous())
 
     def run(self, use: Use) -> torch.Tensor | None:
         x, bias, is_lookup = use.x, use.bias, use.form == EMBEDDING
         if is_lookup and (self.form.flipped or hasattr(self, "gain")):
             return None if self.form.flipped else self._rows_at(x).to(use.weight.dtype)
-        if not is_lookup and (
-            use.form != self.form or not x.is_floating_point() or x.is_nested or x.dim() == 0
-        ):
+        own = (
+            LINEAR if self.form == RECURRENT else self.form
+        )  # a subclass of a cell may take its own products
+        if not is_lookup and (use.form != own or not x.is_floating_point() or x.is_nested or x.dim() == 0):
             return None
         if self.description.mode == "static" and self.description.input is None:
             raise uncalibrated_error(self.name)
@@ -141,7 +161,7 @@ class Int8Layer(Quantizer):
             (y,) = library.run(executable, [x if is_lookup else x.float()])
             if bias is not None and not is_own:
                 y += bias.detach().reshape(*bias.shape, *[1] * len(use.geometry.stride))
-            dtype = use.weight.dtype if is_lookup else _result_dtype(x)
+            dtype = use.weight.dtype if is_lookup else result_dtype(x)
             y = y if dtype == y.dtype else y.to(dtype)
             if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
                 exact = in_float(use, self.dequantized().to(x.dtype))
@@ -164,30 +184,39 @@ class Int8Layer(Quantizer):
     def _executable(self, form: Form, geometry: Geometry, bias: Any) -> tuple[Executable, bool]:
         """And whether it adds the bias. It does one of the model's own; a computed one may differ in each call."""
         is_own = isinstance(bias, nn.Parameter) and bias.shape == buffer_table(self)["scale"].shape[:1]
-        bias = bias if is_own else None
-        tensors = buffer_table(self).values()
+        build = functools.partial(self._program, form, geometry)
+        return self.executable((form, geometry, is_own), [self], [bias] if is_own else [], build), is_own
+
+    def executable(
+        self,
+        key: object,
+        layers: Sequence["Int8Layer"],
+        biases: Sequence[torch.Tensor],
+        build: Callable[[Sequence[torch.Tensor]], tuple[Program, Constants]],
+    ) -> Executable:
+        """What `build` makes of copies of the `biases`. It is kept until those or the `layers` change."""
+        tensors = [tensor for layer in layers for tensor in buffer_table(layer).values()]
         stamp = [tensor.data_ptr() for tensor in tensors], write_counts(tensors)
-        key = form, geometry, bias is None
         found = self._programs.get(key)
         # A write through `bias.data` is counted nowhere, so the values are compared.
-        if found is None or found[0] != stamp or not (bias is None or _same(bias, found[1])):
+        if found is None or found[0] != stamp or not all(map(_same, biases, found[1])):
             if len(self._programs) >= _MOST_PROGRAMS:
                 self.release()
             with torch.inference_mode(False):
-                own = None if bias is None else bias.detach().clone()
-                executable = Executable(*self._program(form, geometry, own), self.backend)
+                own = [bias.detach().clone() for bias in biases]
+                executable = Executable(*build(own), self.backend)
             found = self._programs[key] = stamp, own, executable
-        return found[2], is_own
+        return found[2]
 
     def _program(
-        self, form: Form, geometry: Geometry, bias: torch.Tensor | None
+        self, form: Form, geometry: Geometry, biases: Sequence[torch.Tensor]
     ) -> tuple[Program, Constants]:
         d, constants = self.description, dict(buffer_table(self))
         gain, shift = "gain" if "gain" in constants else None, constants.pop("bias_shift", None)
         fields: dict[str, Any] = {"name": self.name, "inputs": ("x",), "output": "y", "weight": self.weight}
         if form == EMBEDDING:
             return Program(("x",), ("y",), (steps.Embedding(**fields),), {}), constants
-        if terms := [term.float() for term in (bias, shift) if term is not None]:
+        if terms := [term.float() for term in (*biases, shift) if term is not None]:
             constants["bias"], fields["bias"] = sum(terms[1:], terms[0]), "bias"
         rounding: tuple[Step, ...] = ()
         formats = {}
@@ -198,7 +227,7 @@ class Int8Layer(Quantizer):
         elif d.mode == "dynamic":
             fields |= {"input_gain": gain, "input_qmax": d.input_qmax}
         fields["mode"] = "float" if d.mode == "weight_only" else d.mode
-        if form.kind == "linear":
+        if form.kind == "linear" or form.is_weighted:
             step: Step = steps.Linear(**fields)
         else:
             fields |= {"stride": geometry.stride, "dilation": geometry.dilation, "groups": form.groups}
@@ -247,7 +276,7 @@ def _same(bias: torch.Tensor, before: Any) -> bool:
     return bias.dtype == before.dtype and bias.device == before.device and torch.equal(bias, before)
 
 
-def _result_dtype(x: torch.Tensor) -> torch.dtype:
+def result_dtype(x: torch.Tensor) -> torch.dtype:
     device = x.device.type
     is_cast = (
         x.dtype != torch.float64

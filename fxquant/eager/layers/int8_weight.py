@@ -9,7 +9,9 @@ import torch
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.dispatch import hollow_parameter, without_subclasses
 from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.int8_weighted import run_weighted
 from fxquant.eager.layers.marked import CASTS, Marked, transposes
+from fxquant.eager.layers.weighted_uses import WeightedUse
 
 _T: Any = torch.Tensor
 _ABOUT_ITS_FORM = frozenset(
@@ -31,10 +33,15 @@ class Int8Weight(Marked):
 
     @staticmethod
     def __new__(cls: Any, layer: Int8Layer, dtype: torch.dtype, is_transposed: bool = False) -> "Int8Weight":
-        shape = layer.description.shape[:: -1 if layer.description.flipped != is_transposed else 1]
+        shape = layer.description.parameter_shape
+        shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
         weight = hollow_parameter(cls, shape, dtype, layer.get_buffer("values").device)
         weight.quantizer, weight.is_transposed = layer, is_transposed
         return weight
+
+    @classmethod
+    def weighted_call(cls, use: WeightedUse) -> Any:
+        return run_weighted(use)
 
     @classmethod
     def other_call(cls, func: Any, args: Any, kwargs: Any) -> Any:
@@ -84,7 +91,7 @@ class Int8Weight(Marked):
 
     def values_now(self) -> torch.Tensor:
         weight = self.quantizer.dequantized().to(self.dtype)
-        return weight.t() if self.is_transposed else weight
+        return weight.mT if self.is_transposed else weight
 
     def _refuse_writing(self) -> NoReturn:
         raise ConfigError(

@@ -11,6 +11,7 @@ from fxquant.core.torch_private.dispatch import without_subclasses
 from fxquant.core.torch_private.modules import parameter_table
 from fxquant.eager.layers.attention import multi_head_attention
 from fxquant.eager.layers.uses import Use, use_in
+from fxquant.eager.layers.weighted_uses import WeightedUse, weighted_use_in
 
 SUFFIX = "_fxq"
 """A module's child for its parameter `weight` is `weight_fxq`."""
@@ -19,7 +20,8 @@ _T = torch.Tensor
 CASTS = frozenset(
     (_T.to, _T.type, _T.type_as, _T.float, _T.half, _T.bfloat16, _T.double, _T.cpu, _T.contiguous)
 )
-_TRANSPOSES = frozenset((_T.t, torch.t, _T.transpose, torch.transpose, _T.T.__get__, _T.mT.__get__))  # type: ignore[attr-defined]
+_OF_MATRICES = frozenset((_T.t, torch.t, _T.T.__get__))  # type: ignore[attr-defined]
+_TRANSPOSES = _OF_MATRICES | {_T.transpose, torch.transpose, _T.mT.__get__}  # type: ignore[attr-defined]
 
 
 class Quantizer(nn.Module):
@@ -41,7 +43,7 @@ class Quantizer(nn.Module):
 class Marked(torch.Tensor):
     quantizer: Quantizer
     is_transposed = False
-    """It is `weight.t()`."""
+    """It is `weight.mT`."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,25 +52,45 @@ class Marked(torch.Tensor):
             return multi_head_attention(*args, **kwargs)
         with without_subclasses():
             use = use_in(func, args, kwargs)
-        if use is not None and isinstance(weight := use.weight, Marked) and not isinstance(use.x, Marked):
-            if weight.is_transposed:
-                use = use._replace(weight=weight.t(), form=use.form._replace(flipped=not use.form.flipped))
-            if (result := weight.quantizer.run(use)) is not None:
-                return result
-        return cls.other_call(func, args, kwargs)
+            weighted = None if use else weighted_use_in(func, args, kwargs, _is_marked)
+        result = _run(use) if use else cls.weighted_call(weighted) if weighted else None
+        return cls.other_call(func, args, kwargs) if result is None else result
+
+    @classmethod
+    def weighted_call(cls, use: WeightedUse) -> Any:
+        """The result, or None to leave the call to torch."""
+        raise NotImplementedError
 
     @classmethod
     def other_call(cls, func: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
 
+def _is_marked(x: Any) -> bool:
+    return isinstance(x, Marked)
+
+
+def _run(use: Use) -> torch.Tensor | None:
+    weight = use.weight
+    if not _is_marked(weight) or _is_marked(use.x):
+        return None
+    if weight.is_transposed:
+        if use.geometry.stride:  # a conv's weight has one order of axes
+            return None
+        use = use._replace(weight=weight.t(), form=use.form.transposed())
+    return weight.quantizer.run(use)
+
+
 def transposes(func: Any, args: Any) -> bool:
-    """Whether the call swaps the axes of a marked matrix."""
+    """Whether the call swaps the last two axes of a marked matrix, or of a stack of them."""
+    if func not in _TRANSPOSES or not (args and _is_marked(args[0])):
+        return False
     with without_subclasses():
-        is_matrix = func in _TRANSPOSES and isinstance(args[0], Marked) and args[0].dim() == 2
-    return is_matrix and (
-        (len(args) == 1 and func is not _T.transpose) or (len(args) == 3 and (args[1] - args[2]) % 2 == 1)
-    )
+        rank = args[0].dim()
+    if func in (_T.transpose, torch.transpose):
+        last = ({-1, -2}, {-1, rank - 2}, {rank - 1, -2}, {rank - 1, rank - 2})
+        return rank in (2, 3) and set(args[1:]) in last
+    return rank == 2 or (rank == 3 and func not in _OF_MATRICES)
 
 
 class Slot(NamedTuple):
@@ -90,6 +112,11 @@ class Slot(NamedTuple):
     @property
     def name(self) -> str:
         return self.path if self.attribute == "weight" and self.path else self.key
+
+    @property
+    def row_name(self) -> str:
+        """In reports, where the matrices of a recurrent module count as one layer."""
+        return self.path if isinstance(self.module, nn.RNNBase | nn.RNNCellBase) and self.path else self.name
 
     @property
     def quantizer(self) -> Any:

@@ -16,6 +16,7 @@ from fxquant.eager.layers.uses import Form
 from fxquant.graph.sharing import ConstantPool
 from fxquant.observers import grids
 from fxquant.observers.weights import weight_qparams
+from fxquant.ops.layer import table_grid
 from fxquant.program.ownership import owned_copy
 
 _PIECE = 2**18
@@ -24,7 +25,7 @@ _PIECE = 2**18
 
 def layout_of(slot: Slot, form: Form) -> torch.Tensor:
     """The weight's values as torch's own layer of that kind would hold them."""
-    return slot.weight.detach().t() if form.flipped else slot.weight.detach()
+    return form.layout(slot.weight.detach())
 
 
 def nearest_levels(
@@ -62,6 +63,7 @@ def int8_layer(
 ) -> Int8Layer:
     """`extras` are its other buffers, and `fields` those of its description. `positions` are rows or pixels."""
     (rows, grid), shape = rounded, tuple(layout_of(slot, form).shape)
+    grid = table_grid(grid, shape[1]) if form.kind == "embedding" else grid
     description = Description(
         **form._asdict(),
         shape=shape,

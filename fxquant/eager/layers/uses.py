@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fxquant.core.padding import same_padding
 from fxquant.ops.base import one_per_axis
 
-Kind = Literal["linear", "conv", "conv_transpose", "embedding"]
+Kind = Literal["linear", "conv", "conv_transpose", "embedding", "recurrent", "stacked_linear"]
 
 
 class Form(NamedTuple):
@@ -20,6 +20,31 @@ class Form(NamedTuple):
     flipped: bool = False
     """A linear's matrix is (inputs, outputs), as in `x @ weight`."""
     groups: int = 1
+    axes: tuple[int, ...] = ()
+    """Those of a stacked weight's groups, outputs and inputs."""
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether a `Weighted` step takes its products. Their inputs are not observed, so it is never static."""
+        return self.kind in ("recurrent", "stacked_linear")
+
+    def transposed(self) -> "Form":
+        """That of the same weight with its last two axes swapped."""
+        if self.axes:
+            return self._replace(axes=tuple((0, 2, 1)[axis] for axis in self.axes))
+        return self._replace(flipped=not self.flipped)
+
+    def layout(self, weight: torch.Tensor) -> torch.Tensor:
+        """As torch's own layer would hold `weight`. A stack becomes one matrix, group after group."""
+        if self.axes:
+            return weight.permute(self.axes).flatten(0, 1)
+        return weight.t() if self.flipped else weight
+
+    def restored(self, layout: torch.Tensor) -> torch.Tensor:
+        """The inverse of `layout`."""
+        if self.axes:
+            return layout.unflatten(0, (self.groups, -1)).movedim((0, 1, 2), self.axes)
+        return layout.t() if self.flipped else layout
 
 
 class Geometry(NamedTuple):
@@ -40,6 +65,8 @@ class Use(NamedTuple):
 
 
 LINEAR, _FLIPPED, EMBEDDING = Form("linear"), Form("linear", flipped=True), Form("embedding")
+RECURRENT = Form("recurrent")
+"""Each matrix of a recurrent layer is a layer of its own, and a call takes them together."""
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Use | None:
@@ -140,7 +167,7 @@ def use_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Use
 
 def in_float(use: Use, weight: torch.Tensor) -> torch.Tensor:
     """The same product by torch, with another weight of the shape of `use.weight`."""
-    x, (kind, flipped, groups), (stride, padding, dilation, extra) = use.x, use.form, use.geometry
+    x, (kind, flipped, groups, _), (stride, padding, dilation, extra) = use.x, use.form, use.geometry
     if kind == "embedding":
         return F.embedding(x, weight)
     if kind == "linear":

@@ -1,6 +1,7 @@
 """A float weight whose products are observed, or rounded for training."""
 
 import copy
+import itertools
 import math
 from typing import Any
 
@@ -15,19 +16,27 @@ from fxquant.core.torch_private.modules import children_table
 from fxquant.eager.layers.finding import Candidate
 from fxquant.eager.layers.marked import CASTS, SUFFIX, Marked, Quantizer, transposes
 from fxquant.eager.layers.uses import EMBEDDING, Form, Geometry, Use, in_float
+from fxquant.eager.layers.weighted_uses import WeightedUse
 from fxquant.nn.rounding import DynamicRounding
-from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer
+from fxquant.observers.fake_quant import FakeQuantSite, fake_quantizer, row_fake_quantizer
 from fxquant.observers.presets import uint8_activation_observer
 from fxquant.observers.site import ObserverSite
 from fxquant.program.sizes import Shape
 
-_KINDS = (None, "linear", "conv", "conv_transpose")
+_KINDS = (None, "linear", "conv", "conv_transpose", "recurrent", "stacked_linear")
+_ORDERS = tuple(itertools.permutations(range(3)))
+"""Of a stacked weight's axes. A record has their number where a matrix's says whether it is flipped."""
 _MOST_AXES = 3
 _RECORD = 4 + 5 * _MOST_AXES + 1
 
 
 class WatchedView(Marked):
     """A cast or transposed weight."""
+
+    @classmethod
+    def weighted_call(cls, use: WeightedUse) -> Any:
+        with without_subclasses():
+            return use.with_weights([_weight_for(use, weight) for weight in use.weights])
 
     @classmethod
     def other_call(cls, func: Any, args: Any, kwargs: Any) -> Any:
@@ -52,6 +61,16 @@ class Watched(WatchedView, nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return mark, (nn.Parameter(self.detach(), self.requires_grad), self.quantizer)
+
+
+def _weight_for(use: WeightedUse, weight: Any) -> torch.Tensor:
+    if not isinstance(weight, WatchedView) or not isinstance(watcher := weight.quantizer, Watcher):
+        return weight
+    # To a watcher the call is one on the parameter itself, with so many rows in a sample.
+    rows = torch.empty(1, use.positions, 1, device="meta")
+    if weight.is_transposed:
+        return watcher.weight_for(Use(rows, weight.mT, None, use.form.transposed())).mT
+    return watcher.weight_for(Use(rows, weight, None, use.form))
 
 
 def mark(parameter: Any, quantizer: Quantizer) -> Watched:
@@ -108,6 +127,12 @@ class Watcher(Quantizer):
                     return other
         return result
 
+    def weight_for(self, use: Use) -> torch.Tensor:
+        """What a `WeightedUse` is to take in the place of this weight."""
+        if use.form != EMBEDDING:
+            self._takes(use)
+        return use.weight
+
     @property
     def is_rewritten(self) -> bool:
         """Whether the model's code changes the weight in its calls, as a max-norm constraint does."""
@@ -118,19 +143,22 @@ class Watcher(Quantizer):
         kind, flipped, groups, dims, *rest = self.site.get_buffer("use").tolist()
         if not kind:
             return None
-        rank = -1 - (self.site.channel_axis or -1)
+        is_stacked = _KINDS[kind % len(_KINDS)] == "stacked_linear"
+        rank = 0 if is_stacked else -1 - (self.site.channel_axis or -1)
         stride, before, after, dilation, lengths = (
             tuple(rest[i : i + rank]) for i in range(0, 15, _MOST_AXES)
         )
         if not (
             0 < kind < len(_KINDS)
+            and 0 <= flipped < len(_ORDERS)
             and rank < dims < 64
             and min(groups, rest[-1], *stride, *dilation, *lengths) > 0
         ):
             raise StateError(f"The observer state of {self.name!r} is damaged. Calibrate again.")
         geometry = Geometry(stride, tuple(zip(before, after, strict=True)), dilation, (0,) * rank)
         shape = (1, 1, *lengths) if rank else (1, 1) if dims <= 2 else (1, rest[-1], 1)
-        return Form(_KINDS[kind], bool(flipped), groups), geometry, shape  # type: ignore[arg-type]
+        order = (False, groups, _ORDERS[flipped]) if is_stacked else (bool(flipped), groups)
+        return Form(_KINDS[kind], *order), geometry, shape  # type: ignore[arg-type]
 
     def positions(self) -> int:
         """About how many rows or pixels of one sample the layer works on."""
@@ -142,7 +170,8 @@ class Watcher(Quantizer):
     def _takes(self, use: Use) -> bool:
         """Notes the use. A weight is one kind of layer; a product of another form is left to torch."""
         (stride, padding, dilation, _), shape, record = use.geometry, use.x.shape, self.site.get_buffer("use")
-        start = [_KINDS.index(use.form.kind), int(use.form.flipped), use.form.groups]
+        order = _ORDERS.index(use.form.axes) if use.form.axes else int(use.form.flipped)
+        start = [_KINDS.index(use.form.kind), order, use.form.groups]
         known = record.tolist()
         if not use.x.numel() or (known[0] and known[:3] != start):
             return False
@@ -175,10 +204,7 @@ class Trainer(Watcher):
 
     def __init__(self, name: str, scheme: Scheme, form: Form | None, site: ObserverSite) -> None:
         super().__init__(name, scheme, form, site)
-        self.weight_fake_quant = fake_quantizer(scheme.weight)
-        for part in self.weight_fake_quant.modules():  # weights are rounded as rows, one per output channel
-            if hasattr(part, "ch_axis"):
-                part.ch_axis = 0
+        self.weight_fake_quant = row_fake_quantizer(scheme.weight)
 
     def run(self, use: Use) -> torch.Tensor | None:
         is_lookup = use.form == EMBEDDING
@@ -197,14 +223,16 @@ class Trainer(Watcher):
                 x = x + (rounding(x.float()).to(x.dtype) - x).detach()
             return in_float(use._replace(x=x), self.rounded(use.weight, use.form))
 
+    def weight_for(self, use: Use) -> torch.Tensor:
+        is_rounded = self.scheme.mode == "weight_only" if use.form == EMBEDDING else self._takes(use)
+        return self.rounded(use.weight, use.form) if is_rounded else use.weight
+
     def rounded(self, weight: torch.Tensor, form: Form) -> torch.Tensor:
-        layout, groups = (
-            weight.t() if form.flipped else weight,
-            form.groups if form.kind == "conv_transpose" else None,
-        )
+        if form == EMBEDDING:  # A table's gradient may be sparse, which views do not take.
+            return self.weight_fake_quant(weight.float()).to(weight.dtype)
+        layout, groups = form.layout(weight), form.groups if form.kind == "conv_transpose" else None
         rows = self.weight_fake_quant(to_rows(layout, groups).float())
-        layout = from_rows(rows, layout.shape, groups).to(weight.dtype)
-        return layout.t() if form.flipped else layout
+        return form.restored(from_rows(rows, layout.shape, groups).to(weight.dtype))
 
 
 def watch(candidate: Candidate, scheme: Scheme, trains: bool, fingerprint: str) -> None:

@@ -24,7 +24,7 @@ from fxquant.observers.weights import weight_qparams
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder
 from fxquant.ops.layer import quantized_weight, table_grid
-from fxquant.ops.weighted import WeightedOp, input_qmax, is_pick
+from fxquant.ops.weighted import WeightedOp, is_pick, weighted_mode
 from fxquant.passes.planning.patterns import refusal
 from fxquant.program.program import Program
 
@@ -99,7 +99,8 @@ class _Replacer:
             tuple(f"{stem}{i}" for i in range(n)) for stem, n in (("x", len(inputs)), ("y", count))
         )
         fields |= {"other_outputs": made[1:]} if count > 1 else {}
-        step = kind(name=name, inputs=given, output=made[0], input_qmax=input_qmax(scheme), **fields)
+        fields["input_qmax"] = scheme.input_qmax if weighted_mode(scheme) == "dynamic" else None
+        step = kind(name=name, inputs=given, output=made[0], **fields)
         notes = {name: StepNote(call.op.name, known.macs + known.other_macs, (), known.notes)}
         path = f"{self._folder}.{self._names.choose(safe_name(name))}"
         program = Program(given, made, (step,), {})
