@@ -16,6 +16,7 @@ from fxquant.core.qparams import WeightQParams
 from fxquant.core.torch_private.graphs import shallow_module_copy
 from fxquant.eager.graphs.cache_reads import read_cache_in_place
 from fxquant.eager.graphs.stand_in import StandIn, memory_of
+from fxquant.eager.graphs.weighted import weighted_layers
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.rounding import row_factors
 from fxquant.graph.edits import respell, set_attribute, target_of
@@ -26,6 +27,7 @@ from fxquant.graph.sharing import ConstantPool
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.embedding import Embedding
 from fxquant.ops.layer import LayerCall, LayerOp, layer_call, set_weights
+from fxquant.ops.weighted import WeightedOp
 from fxquant.passes.lowering.lower import lower
 from fxquant.passes.normalise.fold_batch_norm import fold_batch_norms
 from fxquant.passes.normalise.fold_constants import fold_constants
@@ -69,6 +71,7 @@ def fuse(captured: Captured, stand_in: StandIn, backend: str, has_cache: bool) -
     matches = {
         call.node: match for call in calls_of(model.graph, LayerOp) if (match := _match(call.node, stand_in))
     }
+    weighted = weighted_layers(model, stand_in)
     for node, match in matches.items():
         _correct_bias(model, layer_call(node), match)
     fold_batch_norms(model)
@@ -76,13 +79,19 @@ def fuse(captured: Captured, stand_in: StandIn, backend: str, has_cache: bool) -
     fold_constants(model)
     model = model.compacted()
     by_name = {node.name: matches[node] for node in model.graph.nodes if node in matches}
-    plan = make_plan(model, _schemes(model, by_name))
+    plan = make_plan(model, _schemes(model, by_name, weighted))
     _check_all_are_int8(model, plan, by_name, stand_in)
     record_plan(model, plan)
     pool = ConstantPool()
-    for match in by_name.values():
-        pool.adopt(match.layer.get_buffer("values"))
-    return _with_methods(lower(apply_decisions(model, plan, _decisions(model, plan, by_name)), backend, pool))
+    for layer in stand_in.layers.values():
+        pool.adopt(layer.get_buffer("values"))
+    for node, layers in weighted.items():
+        if node.name not in plan.tables:
+            raise CaptureError(f"a graph would hold the weight of {name_of(node)} in float")
+        record(node, notes=(f"{LAYER}{layers[0].name}",))
+    grids = {node.name: [layer.grid for layer in layers] for node, layers in weighted.items()}
+    reference = apply_decisions(model, plan, _decisions(model, plan, by_name), grids)
+    return _with_methods(lower(reference, backend, pool))
 
 
 def _with_methods(model: Model) -> Model:
@@ -125,7 +134,9 @@ def _correct_bias(model: Model, call: LayerCall, match: _Match) -> None:
         )
 
 
-def _schemes(model: Model, matches: dict[str, _Match]) -> dict[str, Scheme | None]:
+def _schemes(
+    model: Model, matches: dict[str, _Match], weighted: dict[Node, list[Int8Layer]]
+) -> dict[str, Scheme | None]:
     """A float layer or table stays a torch op, which shares the model's weight."""
     default = scheme_of(get_default_qconfig())
     assert default is not None and default.activation is not None
@@ -137,7 +148,10 @@ def _schemes(model: Model, matches: dict[str, _Match]) -> dict[str, Scheme | Non
 
     schemes: dict[str, Scheme | None] = {}
     for node in model.graph.nodes:
-        scheme = None if call_of(node, (LayerOp, Embedding)) else default
+        scheme = None if call_of(node, (LayerOp, Embedding, WeightedOp)) else default
+        if node in weighted:
+            d = weighted[node][0].description
+            scheme = replace(default, mode=d.mode, input_qmax=d.input_qmax)
         if match := matches.get(node.name):
             d, gain = match.layer.description, match.gain
             activation = one_for_each(d.input, gain if gain is None else gain.numpy().tobytes())
@@ -151,10 +165,12 @@ def _schemes(model: Model, matches: dict[str, _Match]) -> dict[str, Scheme | Non
 
 def _check_all_are_int8(model: Model, plan: Plan, matches: dict[str, _Match], stand_in: StandIn) -> None:
     """Anything else would keep a float copy of an int8 weight, and compute other numbers than the layer."""
-    if not plan.groups:
+    if not (plan.groups or plan.tables):
         raise CaptureError("it calls no int8 layer")
     for node in model.graph.nodes:
-        if node.op in ("call_module", "get_attr") and node.name not in plan.groups:
+        readers = node.users if node.op == "get_attr" else [node]
+        is_covered = node.name in plan.groups or all(reader.name in plan.tables for reader in readers)
+        if node.op in ("call_module", "get_attr") and not is_covered:
             held = target_of(node)
             tensors = held.parameters() if isinstance(held, nn.Module) else [held]
             dense = (x for x in tensors if isinstance(x, torch.Tensor) and x.layout == torch.strided)
