@@ -24,9 +24,9 @@ TARGETS = pytest.mark.parametrize("target", ALL_TARGETS + FOREIGN_TARGETS, ids=l
 
 
 def random_weight(shape, constants, has_zero_points=False):
-    """A stored weight, and the floats that it stands for. Some hold -128, which takes another product on AVX2."""
+    """A stored weight, and the floats that it stands for."""
     name = f"w{len(constants)}"
-    values = constants[name] = torch.randint(-127 - (shape[1] % 3 == 1), 128, shape, dtype=torch.int8)
+    values = constants[name] = torch.randint(-128, 128, shape, dtype=torch.int8)
     scale = constants[f"{name}.scale"] = (torch.rand(shape[0]) + 0.5) / (128 * shape[1] ** 0.5)
     zero = constants[f"{name}.zero"] = torch.randint(-20, 20, shape[:1]).float() * has_zero_points
     weight = steps.Weight(name, f"{name}.scale", tuple(shape), f"{name}.zero" if has_zero_points else None)

@@ -35,8 +35,8 @@ class Target:
     """Whether `dot` on bytes is the fastest product. Otherwise operands are widened to int16."""
     signed_bytes = False
     """Whether `dot` takes its left bytes as signed."""
-    sign_products = False
-    """Whether the target has `sign_dot`."""
+    sign_tile: tuple[int, int] | None = None
+    """The rows and vectors of a register tile for `sign_dot`, if the target has it."""
     word_products = True
     """Whether `dot` on int16 has at least half the speed of the fastest product."""
     masks_stores = False
@@ -53,8 +53,10 @@ class Target:
         """Two `dot`s on bytes, whose first two and last two products are added up in int16."""
         raise NotImplementedError
 
-    def sign_dot(self, k: Instructions, total: Value, left: Value, sizes: Value, right: Value) -> Value:
-        """An exact `dot` of signed bytes, given the absolute values of `left`. `right` must not hold -128."""
+    def sign_dot(
+        self, k: Instructions, total: Value, signs: Value, sizes: Value, weights: Value, offset: int
+    ) -> Value:
+        """A `dot` of `sizes`, which are at most 128, with the constant bytes at `weights + offset` xor `signs`."""
         raise NotImplementedError
 
     def pair_sums(self, k: Instructions, unsigned: Value) -> Value:

@@ -2,9 +2,9 @@
 
 One direction of one band of the batch is a *chain*, which needs nothing from the others. If there are fewer chains
 than threads, several workers share one, each with a *part* of the hidden units, whose weights then stay in that
-core's cache. A time step needs all parts of the last, so they meet after each. A worker claims its own part, then
-any that nobody has claimed, and waits only for those that others are working on. So, as in `threads.py`, the loop
-also ends if torch runs the workers one after another.
+core's cache. A time step needs all parts of the last, so they meet after each. A worker claims its own part, and
+after a short wait any that nobody has claimed. So, as in `threads.py`, the loop also ends if torch runs the workers
+one after another.
 """
 
 import math
@@ -17,7 +17,7 @@ from fxquant.backends.cpu.codegen import F32, I32, I64, Builder, Value
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import FLOAT, constant_operand, float_rows
 from fxquant.backends.cpu.kernels.views import reshaped
-from fxquant.backends.cpu.layers.row_product import BAND, LEAST_TASK, RowProduct, panel_width, sums_fit
+from fxquant.backends.cpu.layers.row_product import BAND, LEAST_TASK, RowProduct, sums_fit
 from fxquant.backends.cpu.memory import LINE, View, ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -29,6 +29,9 @@ from fxquant.steps.recurrent import GATES, Kind, advance
 
 _COUNTER = 2 * LINE
 """The distance between counters. Some CPUs fetch lines in pairs."""
+_PATIENCE = 256
+"""Spins before a worker looks at the others' claims, which takes their lines from them. It does not wait at all
+if it had to do another's part in the last phase."""
 
 
 def check_batch_sizes(k: Builder) -> None:
@@ -54,7 +57,7 @@ class _Chain:
         self.direction, band, self.part = k.unravel(task, k.integer("bands"), self.parts)
         self.first_row = band * k.integer("band")
         self._counters = k.pointer("counters") + (task // self.parts) * (self.parts + 1) * _COUNTER
-        self._phase = k.variable(0)
+        self._phase, self._patience = k.variable(0), k.variable(_PATIENCE)
 
     def state(self, name: str, row: Value) -> Value:
         """Where one sample's lies in the argument `name`."""
@@ -64,27 +67,35 @@ class _Chain:
     def together(self, work: Callable[[Value], None]) -> None:
         """`work(part)` for all parts. The first counter counts finished parts; each other, one part's claims."""
         k, phase, done = self.k, self._phase.value, self._counters
-        with k.loop(self.part, self.part + self.parts) as turn:
-            part = k.where(turn < self.parts, turn, turn - self.parts)
-            claims = self._counters + (part + 1) * _COUNTER
-            with k.when(_read(k, claims).equals(phase)):
-                before = k.assign(I64, f"atomicrmw max {claims}, {phase + 1} acq_rel")
-                with k.when(before.equals(phase)):
-                    work(part)
-                    _add(k, done, k.value(1, I64))
+        tried, spins, patience = k.variable(0), k.variable(0), self._patience.value
+        self._patience.value = _PATIENCE
+        with k.repeat_while(lambda: _read(k, done) < (phase + 1) * self.parts, at_least_once=True):
+            is_due = tried.value.equals(0) | ((tried.value < self.parts) & (spins.value >= patience))
+            for claims_one in k.either(is_due):
+                if claims_one:
+                    part = self.part + tried.value
+                    part = k.where(part < self.parts, part, part - self.parts)
+                    claims = self._counters + (part + 1) * _COUNTER
+                    with k.when(k.assign(I64, f"atomicrmw max {claims}, {phase + 1} acq_rel").equals(phase)):
+                        work(part)
+                        _add(k, done, k.value(1, I64))
+                        self._patience.value = k.where(tried.value > 0, 0, _PATIENCE)
+                    tried.value += 1
+                else:
+                    k.target.pause(k)
+                    spins.value += 1
+                    with k.when(spins.value > _SPINS_BEFORE_YIELDING):
+                        k.call(k.as_pointer(k.integer("yield_thread")).name, I32)
         self._phase.value += 1
-        spins = k.variable(0)
-        with k.repeat_while(lambda: _read(k, done) < (phase + 1) * self.parts):
-            k.target.pause(k)
-            spins.value += 1
-            with k.when(spins.value > _SPINS_BEFORE_YIELDING):
-                k.call(k.as_pointer(k.integer("yield_thread")).name, I32)
 
 
-def recur(k: Builder, kind: Kind, is_packed: bool, projects: bool) -> None:
-    """A task is one worker of a chain. The rows of `given` and `y` are those of a packed sequence."""
+def recur(k: Builder, kind: Kind, is_packed: bool, projects: bool, width: int) -> None:
+    """A task is one worker of a chain. The rows of `given` and `y` are those of a packed sequence.
+
+    `width` is that of a panel.
+    """
     batch, steps, y_pitch = k.integers("batch steps y_pitch")
-    width, gates = panel_width(k.target), GATES[kind]
+    gates = GATES[kind]
     floats = F32.x(width)  # Several registers at a time, since each waits long for its own activations.
     sums, sums_pitch = k.scratch + k.integer("sums_at"), 4 * width * gates
 
@@ -109,7 +120,7 @@ def recur(k: Builder, kind: Kind, is_packed: bool, projects: bool) -> None:
             # Every other step goes backwards, so it starts with the weights that are sure to be in the cache.
             panel = k.where((turn & 1).equals(0), index, start + end - 1 - index)
             for piece in range(pieces):
-                number = (chain.direction * pieces + piece) * panels + panel
+                number = (chain.direction * panels + panel) * pieces + piece
                 k.routine(f"{name}_multiply")(k.scratch, count, number, sums + 4 * width * piece, sums_pitch)
             with k.loop(0, count) as row:
                 for column, valid in k.vectors(k.minimum(channels - panel * width, width), width):
@@ -122,11 +133,9 @@ def recur(k: Builder, kind: Kind, is_packed: bool, projects: bool) -> None:
             k.store_first(vectors[0], place + unit * 4, valid)
 
     def update(row: Value, unit: Value, own: list[Value], valid: Value | None) -> None:
-        gate_bytes = k.integer("hidden_panels") * (4 * width)
-        start = k.pointer("given") + (now + row) * k.integer("given_pitch") + unit * 4
-        given = [
-            k.load(floats, start + (chain.direction * gates + gate) * gate_bytes) for gate in range(gates)
-        ]
+        first = (chain.direction * k.integer("hidden_panels") * width + unit) * gates
+        start = k.pointer("given") + (now + row) * k.integer("given_pitch") + first * 4
+        given = [k.load(floats, start + 4 * width * gate) for gate in range(gates)]
         carried = k.load_first(floats, last("c" if kind == "lstm" else "h", row) + unit * 4, valid)
         new = advance(k, kind, given, own, carried)
         if kind == "lstm":
@@ -177,7 +186,9 @@ class RecurrentKernel(StepKernel[Recurrent]):
     def _pack(self, layer: tuple[Cell, ...]) -> dict[str, RowProduct]:
         gates, qmax = GATES[self.step.kind], self.step.input_qmax
         return {
-            name: RowProduct([getattr(cell, name) for cell in layer], pieces, qmax, self.resources)
+            name: RowProduct(
+                [getattr(cell, name) for cell in layer], pieces, qmax, self.resources, interleaved=True
+            )
             for name, pieces in (("input", gates), ("hidden", gates), ("projection", 1))
             if getattr(layer[0], name) is not None
         }
@@ -240,7 +251,7 @@ class RecurrentKernel(StepKernel[Recurrent]):
         """Samples are shared out before units, since that needs no meetings, but only in whole register tiles."""
         step, hidden = self.step, self._layers[0]["hidden"]
         workers = ceil_div(plan.threads, step.directions)
-        bands = max(ceil_div(batch, BAND), min(workers, batch // plan.target.tile_rows[-1]))
+        bands = max(ceil_div(batch, BAND), min(workers, batch // hidden.tile_rows))
         band = ceil_div(batch, round_up(bands, workers) if bands > workers else bands)
         bands, worth = (
             ceil_div(batch, band),
@@ -270,12 +281,14 @@ class RecurrentKernel(StepKernel[Recurrent]):
                 arguments |= {
                     f"{name}_{key}": getattr(product, key) for key in ("stage", "multiply", "panels", "pitch")
                 }
-        band = given["band"]
+        band, width = given["band"], products["hidden"].width
         arguments["sums_at"] = band * max(
             product.pitch for name, product in products.items() if name != "input"
         )
-        scratch = arguments["sums_at"] + band * 4 * GATES[step.kind] * panel_width(plan.target)
-        routine = plan.resources.routine(recur, step.kind, step.form == "packed", "projection" in products)
+        scratch = arguments["sums_at"] + band * 4 * GATES[step.kind] * width
+        routine = plan.resources.routine(
+            recur, step.kind, step.form == "packed", "projection" in products, width
+        )
         plan.launch(routine, step.directions * given["bands"] * given["parts"], scratch, **arguments)
 
 

@@ -2,6 +2,10 @@
 
 Weights stay bytes in memory on every target, and are widened in registers where the product needs that. With few
 rows the time goes into reading them, and int16 would double it.
+
+AVX2's byte product is exact only if its unsigned operand is at most 128. So a row is centred, and staged as *signs*
+and magnitudes. Where it is negative the weight's bits are inverted, and |x| * ~w = x * w - |x| errs by the same
+amount in every channel, which is added back. An xor runs on any port, while `vpsignb` competes with the multiplies.
 """
 
 import math
@@ -13,7 +17,7 @@ import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import F32, I8, I16, I32, I64, PTR, Builder, Type, Value
 from fxquant.backends.cpu.layers.algorithm import odd_lines
-from fxquant.backends.cpu.memory import Address, ceil_div, round_up
+from fxquant.backends.cpu.memory import LINE, Address, ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.backends.cpu.targets import Target
@@ -21,7 +25,7 @@ from fxquant.program import formulas
 from fxquant.steps import Matrix, Weighted
 
 Operands = Literal["bytes", "signs", "words", "floats"]
-"""With "signs", a staged row holds signed bytes and then their absolute values, for `Target.sign_dot`."""
+"""With "signs", a staged row holds a byte of ones for each negative number, and then the magnitudes."""
 _ELEMENTS: dict[Operands, Type] = {"bytes": I8, "signs": I8, "words": I16, "floats": F32}
 _STORED = {torch.int8: I8, torch.int16: I16, torch.float32: F32}
 
@@ -30,13 +34,15 @@ BAND = 24
 LEAST_TASK = 1 << 16
 """Multiply-adds. Fewer take about a microsecond, and so does handing them to another core and back."""
 _HEAD = 64
-"""A staged row starts with its grid: the scale as float32, and the zero point as int32."""
+"""A staged row starts with its scale as float32, its zero point, and the sum of its negative numbers' magnitudes."""
+_AHEAD = 1024
+"""Bytes by which weights are prefetched. The CPU's own prefetcher starts afresh on each page."""
 _UNROLL = 4
 
 
-def panel_width(target: Target) -> int:
-    """The output channels of one register tile."""
-    return len(target.tile_rows) * target.lanes
+def _tile(target: Target, is_integer: bool) -> tuple[int, int]:
+    """The rows and the vectors of output channels that registers hold."""
+    return (is_integer and target.sign_tile) or (target.tile_rows[-1], len(target.tile_rows))
 
 
 def sums_fit(step: Weighted) -> bool:
@@ -57,25 +63,30 @@ def stage(k: Builder, operands: Operands, qmax: int) -> None:
             lows.value, highs.value = k.minimum(lows.value, x), k.maximum(highs.value, x)
         least, most = k.reduce(lows.value, k.minimum), k.reduce(highs.value, k.maximum)
         scale, inverse, zero_point = formulas.dynamic_grid(k, least, most, qmax)
+    shortfall = k.variable(0, I32.x(k.lanes))
     for column, valid in k.vectors(columns):
         x = k.load_first(floats, source + column * 4, valid)
         if operands != "floats":
             k.flag_nan(x)
             x = k.round(k.clamp(x * inverse, -zero_point, qmax - zero_point))
             x = (x + (zero_point - float(shift)) if element == I8 else x).to(I32)
-        k.store(x.to(element), staged + _HEAD + column * element.size)
         if operands == "signs":
-            k.store(k.maximum(x, -x).to(I8), staged + k.integer("sizes_at") + column)
+            x = x if valid is None else k.where(k.first_lanes(valid, k.lanes), x, 0)
+            shortfall.value -= k.minimum(x, 0)
+            k.store(k.maximum(x, -x).to(I8), staged + _HEAD + k.integer("sizes_at") + column)
+            x >>= 31
+        k.store(x.to(element), staged + _HEAD + column * element.size)
     if operands != "floats":
         k.store(scale, staged)
         k.store(zero_point.to(I32) - shift, staged + 4)
+        k.store(k.reduce(shortfall.value, Value.__add__), staged + 8)
 
 
 def multiply(k: Builder, operands: Operands, stored: Type) -> None:
     """Writes the real results of some staged rows, for one panel of output channels."""
     staged, rows, panel, out, out_pitch = k.parameters(PTR, I64, I64, PTR, I64)
     pitch, dwords = k.integers("pitch dwords")
-    element, vectors = _ELEMENTS[operands], len(k.target.tile_rows)
+    element, (tallest, vectors) = _ELEMENTS[operands], _tile(k.target, operands != "floats")
     is_paired = (operands, stored) == ("words", I8)
     packed = I16.x(2 * k.lanes) if is_paired else stored.x(4 * k.lanes // element.size)
     together = 2 if is_paired else 1
@@ -100,21 +111,24 @@ def multiply(k: Builder, operands: Operands, stored: Type) -> None:
 
         def add(dword: Value, count: int) -> None:
             first = weights + dword * dword_bytes
+            for offset in range(0, count * dword_bytes, LINE):
+                k.prefetch(first + (_AHEAD + offset))
             for index in range(count):
                 columns = [weights_at(first, index, column) for column in range(vectors)]
                 for start, row in zip(starts, totals[index % copies], strict=True):
-                    x = k.target.broadcast(k, start + dword * 4 + (_HEAD + 4 * index)).view(element)
+                    place = start + dword * 4 + (_HEAD + 4 * index)
+                    x = k.target.broadcast(k, place).view(element)
                     if operands == "signs":
-                        sizes = k.target.broadcast(
-                            k, start + k.integer("sizes_at") + dword * 4 + 4 * index
-                        ).view(I8)
-                    for total, column in zip(row, columns, strict=True):
+                        sizes = k.target.broadcast(k, place + k.integer("sizes_at")).view(I8)
+                    for column, (total, loaded) in enumerate(zip(row, columns, strict=True)):
                         if operands == "floats":
-                            total.value = k.pinned(k.multiply_add(x, column, total.value))
+                            new = k.multiply_add(x, loaded, total.value)
                         elif operands == "signs":
-                            total.value = k.pinned(k.target.sign_dot(k, total.value, x, sizes, column))
+                            offset = (index * vectors + column) * packed.size
+                            new = k.target.sign_dot(k, total.value, x, sizes, first, offset)
                         else:
-                            total.value = k.pinned(k.target.dot(k, total.value, x, column))
+                            new = k.target.dot(k, total.value, x, loaded)
+                        total.value = k.pinned(new)
 
         unrolled = dwords & -_UNROLL
         with k.loop(0, unrolled, _UNROLL) as dword:
@@ -125,6 +139,8 @@ def multiply(k: Builder, operands: Operands, stored: Type) -> None:
             for column in range(vectors):
                 y, *others = (copy[row][column].value for copy in totals)
                 y = sum(others, y)
+                if operands == "signs":
+                    y += k.load(I32, start + 8)
                 if element == I8:
                     y -= per_channel("weight_sums", column).view(I32) * k.load(I32, start + 4)
                 if operands != "floats":
@@ -133,7 +149,6 @@ def multiply(k: Builder, operands: Operands, stored: Type) -> None:
                 k.store(y, out + (done.value + row) * out_pitch + column * sums.size)
         done.value += height
 
-    tallest = 4 if operands == "signs" else k.target.tile_rows[-1]  # `sign_dot` takes three more registers
     with k.repeat_while(lambda: rows - done.value >= tallest):
         take(tallest)
     for height in (4, 2, 1):
@@ -154,23 +169,35 @@ def multiply_rows(k: Builder) -> None:
             k.routine("stage")(source, k.scratch + row * k.integer("pitch"))
         y = k.pointer("y") + group * k.integer("y_group") + first * y_pitch
         with k.loop(part * panels // parts, (part + 1) * panels // parts) as panel:
-            out = y + panel * (4 * panel_width(k.target))
+            out = y + panel * k.integer("width") * 4
             k.routine("multiply")(k.scratch, count, group * panels + panel, out, y_pitch)
 
 
 class RowProduct:
-    """The packed weights of matrices of one shape, each cut into `pieces` that are padded to whole panels."""
+    """The packed weights of matrices of one shape, each cut into `pieces` that are padded to whole panels.
+
+    With `interleaved`, a matrix holds the first panel of each piece, then the second of each, and so on.
+    """
 
     def __init__(
-        self, matrices: Sequence[Matrix], pieces: int, input_qmax: int | None, resources: Resources
+        self,
+        matrices: Sequence[Matrix],
+        pieces: int,
+        input_qmax: int | None,
+        resources: Resources,
+        interleaved: bool = False,
     ) -> None:
         target, (outputs, self.columns) = resources.target, matrices[0].weight.shape
-        self.width = panel_width(target)
+        self.tile_rows, vectors = _tile(target, input_qmax is not None)
+        self.width = vectors * target.lanes
+        """The output channels of a panel."""
         self.panels = ceil_div(outputs // pieces, self.width)
         """In each piece."""
         self.pieces = pieces * len(matrices)
         unpacked = zip(*(_unpacked(matrix, resources) for matrix in matrices), strict=True)
-        weights, multiplier, bias = (self._padded(torch.cat(parts), outputs // pieces) for parts in unpacked)
+        weights, multiplier, bias = (
+            self._padded(torch.cat(parts), pieces, interleaved) for parts in unpacked
+        )
         operands = "floats" if input_qmax is None else _integer_operands(weights, target)
         size, whole = _ELEMENTS[operands].size, round_up(self.columns, target.lanes)
         self.pitch = odd_lines(_HEAD + whole * (2 if operands == "signs" else size))
@@ -178,7 +205,7 @@ class RowProduct:
         together = 2 if (operands, weights.dtype) == ("words", torch.int8) else 1
         dwords = round_up(ceil_div(self.columns * size, 4), together)
         arguments: dict[str, Any] = {"columns": self.columns, "pitch": self.pitch, "dwords": dwords}
-        arguments["sizes_at"] = _HEAD + whole
+        arguments["sizes_at"] = whole
         weights = F.pad(weights, (0, dwords * 4 // size - self.columns))
         by_panel = weights.view(-1, self.width, dwords // together, together, 4 // size)
         with resources.packing(matrices[0].weight):
@@ -189,10 +216,12 @@ class RowProduct:
         self.stage = resources.routine(stage, operands, input_qmax).bind(arguments)
         self.multiply = resources.routine(multiply, operands, _STORED[weights.dtype]).bind(arguments)
 
-    def _padded(self, per_channel: torch.Tensor, channels: int) -> torch.Tensor:
+    def _padded(self, per_channel: torch.Tensor, pieces: int, interleaved: bool) -> torch.Tensor:
+        channels = len(per_channel) // self.pieces
         padded = per_channel.new_zeros(self.pieces, self.panels * self.width, *per_channel.shape[1:])
         padded[:, :channels] = per_channel.unflatten(0, (self.pieces, channels))
-        return padded.flatten(0, 1)
+        by_panel = padded.view(-1, pieces, self.panels, self.width, *per_channel.shape[1:])
+        return (by_panel.transpose(1, 2) if interleaved else by_panel).flatten(0, 3)
 
     def launch(self, plan: LaunchPlan, rows: int, groups: int, **places: Address | int | None) -> None:
         """Each of `groups` inputs meets its share of the pieces. `places` has `x` and `y`, and for each of those
@@ -203,9 +232,9 @@ class RowProduct:
         wanted = ceil_div(8 * plan.threads, groups * bands) if plan.threads > 1 else 1
         parts = max(min(wanted, worth, panels // 4), 1)
         sizes = {"rows": rows, "bands": bands, "parts": parts, "panels": panels, "pitch": self.pitch}
-        routines = {"stage": self.stage, "multiply": self.multiply}
+        own = {"stage": self.stage, "multiply": self.multiply, "width": self.width}
         tasks, scratch = groups * bands * parts, BAND * self.pitch
-        plan.launch(plan.resources.routine(multiply_rows), tasks, scratch, **sizes, **routines, **places)
+        plan.launch(plan.resources.routine(multiply_rows), tasks, scratch, **sizes, **own, **places)
 
 
 def _integer_operands(weights: torch.Tensor, target: Target) -> Operands:
@@ -213,7 +242,7 @@ def _integer_operands(weights: torch.Tensor, target: Target) -> Operands:
         return "words"
     if target.byte_products:
         return "bytes"
-    return "signs" if target.sign_products and weights.min() > -128 else "words"
+    return "signs" if target.sign_tile else "words"
 
 
 def _unpacked(matrix: Matrix, resources: Resources) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
