@@ -116,6 +116,9 @@ def _multiply_row(k: Builder, panel: Panel, row: Value, sums: Value, depthwise: 
     totals = [k.variable(0.0, vector) for _ in vectors]
     for first, end, scales, zero_points in panel.runs(k.value(0, I64), k.integer("columns")):
         chains = [[k.variable(0.0, vector) for _ in vectors] for _ in range(_CHAINS)]
+        if panel.bits == 4 and not depthwise:
+            most, first = panel.nibble_sums(row, first, end, zero_points)
+            chains[0] = [k.variable(part) for part in most]
         middle = end - (end - first) % _CHAINS
         for start, stop, used in ((first, middle, chains), (middle, end, chains[:1])):
             with k.loop(start, stop, len(used)) as column:
