@@ -31,17 +31,17 @@ class Job:
     """A tensor, whose SQNR is reported, or a list, for the share of its items that equal float's."""
 
 
-def _reviews(data: Path, count: int) -> list[str]:
+def reviews(data: Path, count: int) -> list[str]:
     return [row.split("\t")[0] for row in (data / "sst2_dev.tsv").read_text().splitlines()[:count]]
 
 
-def _speech(data: Path, count: int) -> list[np.ndarray]:
+def speech(data: Path, count: int) -> list[np.ndarray]:
     """Reviews as espeak-ng reads them, at 16 kHz."""
     from scipy.io import wavfile
     from scipy.signal import resample_poly
 
     clips = []
-    for text in _reviews(data, count):
+    for text in reviews(data, count):
         rate, wave = wavfile.read(
             io.BytesIO(subprocess.check_output(["espeak-ng", "-s140", "--stdout", text]))
         )
@@ -64,12 +64,12 @@ def _pipeline(task: str, name: str, inputs: Sequence[Any], outcome: Callable[[An
 
 def classification(data: Path) -> Job:
     return _pipeline(
-        "text-classification", SENTIMENT_MODEL, _reviews(data, 200), lambda rows: [rows[0]["label"]]
+        "text-classification", SENTIMENT_MODEL, reviews(data, 200), lambda rows: [rows[0]["label"]]
     )
 
 
 def ner(data: Path) -> Job:
-    texts = [text.title() for text in _reviews(data, 60)]
+    texts = [text.title() for text in reviews(data, 60)]
     return _pipeline(
         "ner", "dslim/bert-base-NER", texts, lambda rows: [[(r["index"], r["entity"]) for r in rows]]
     )
@@ -77,13 +77,13 @@ def ner(data: Path) -> Job:
 
 def wav2vec2(data: Path) -> Job:
     name = "facebook/wav2vec2-base-960h"
-    return _pipeline("automatic-speech-recognition", name, _speech(data, 8), lambda r: r["text"].split())
+    return _pipeline("automatic-speech-recognition", name, speech(data, 8), lambda r: r["text"].split())
 
 
 def sentence_transformer(data: Path) -> Job:
     from sentence_transformers import SentenceTransformer
 
-    texts = _reviews(data, 128)
+    texts = reviews(data, 128)
     batches = [texts[start : start + 16] for start in range(0, len(texts), 16)]
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     return Job(model, lambda model: model.encode, batches, torch.from_numpy)
@@ -100,7 +100,7 @@ def _text_generation(kind: str, name: str, prompt: str, data: Path) -> Job:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    inputs = [tokenizer(prompt + text, return_tensors="pt") for text in _reviews(data, 16)]
+    inputs = [tokenizer(prompt + text, return_tensors="pt") for text in reviews(data, 16)]
     return _generation(getattr(transformers, kind).from_pretrained(name), inputs)
 
 
@@ -109,7 +109,7 @@ def whisper(data: Path) -> Job:
 
     features = AutoFeatureExtractor.from_pretrained(name := "openai/whisper-tiny")
     inputs = [
-        {**features(x, sampling_rate=16000, return_tensors="pt"), "language": "en"} for x in _speech(data, 8)
+        {**features(x, sampling_rate=16000, return_tensors="pt"), "language": "en"} for x in speech(data, 8)
     ]
     return _generation(WhisperForConditionalGeneration.from_pretrained(name), inputs)
 
@@ -121,7 +121,7 @@ def encodec(data: Path) -> Job:
     for layer in model.quantizer.layers:
         layer.codebook.embed.normal_(0, 0.02)
     inputs = [
-        torch.from_numpy(x[: 48000 + 500 * index])[None, None] for index, x in enumerate(_speech(data, 6))
+        torch.from_numpy(x[: 48000 + 500 * index])[None, None] for index, x in enumerate(speech(data, 6))
     ]
     return Job(model, lambda model: model, inputs, lambda output: output.audio_values)
 

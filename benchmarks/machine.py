@@ -13,7 +13,7 @@ from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder
 from fxquant.backends.cpu.codegen.jit import compile_routine, llvm
 from fxquant.backends.cpu.targets import current_target
 
-_PACKAGES = ("torch", "torchao", "onnxruntime", "openvino", "nncf", "llvmlite")
+_PACKAGES = ("torch", "torchao", "onnxruntime", "openvino", "nncf", "ctranslate2", "llvmlite")
 _SUMS = 10
 _REPEATS = 30_000_000
 
@@ -64,14 +64,15 @@ def int8_peak(threads: int) -> float:
     return threads * _REPEATS * _SUMS * target.lanes * (4 if target.byte_products else 2) / best
 
 
+def resident_megabytes(field: str = "VmRSS") -> float:
+    """Linux only."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def growth_megabytes(call: Callable[[], object]) -> float:
-    """How far the process grows during the call, at its peak. Linux only."""
-
-    def peak() -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
+    """How far the process grows during the call, at its peak."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = peak()
+    before = resident_megabytes("VmHWM")
     call()
-    return peak() - before
+    return resident_megabytes("VmHWM") - before

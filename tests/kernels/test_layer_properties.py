@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.core.layouts import from_rows, pack_int4
+from fxquant.program.program import Program
 from fxquant.steps import Conv, ConvTranspose, Linear, Weight
 from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 
@@ -167,3 +169,13 @@ def test_layers_match_exact_arithmetic(make, mode, count, seeds):
     for seed in seeds(count):
         rng = seeded(seed)
         check(rng, make(rng, mode))
+
+
+def test_an_infinite_input_to_4_bit_weights_gives_infinities():
+    values, x = torch.randint(-8, 8, (40, 64), dtype=torch.int8), torch.randn(1, 64)
+    x[0, 37] = math.inf
+    weight = Weight("w", "s", (40, 64), None, 4, 32)
+    step = Linear(name="fc", inputs=("x",), output="y", weight=weight, mode="float")
+    constants = {"w": pack_int4(values), "s": torch.ones(40, 2)}
+    (y,) = NativeSegment(Program(("x",), ("y",), (step,), {}), constants)([x])
+    torch.testing.assert_close(y, (x * values).sum(1)[None], equal_nan=True)
