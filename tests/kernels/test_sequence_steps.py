@@ -299,3 +299,22 @@ def test_bad_indices_and_offsets_are_an_error(indices, offsets, cause, form):
     assert segment_for(program, constants, ALL_TARGETS[0])(inputs) is None
     with pytest.raises(InputError, match=f"bag: {cause}"):
         Executable(program, constants, "native")(inputs)
+
+
+@TARGETS
+def test_one_plan_takes_any_number_of_indices(target):
+    weight, constants, table = grouped_weight(seeded(0), (11, 16))
+    step = steps.EmbeddingBag(
+        name="bag", inputs=("i", "o", "f"), output="y", weight=weight, reduction="sum", offsets="starts"
+    )
+    program, offsets = Program(step.inputs, ("y",), (step,), {}), torch.tensor([0, 1, 1])
+    native = NativeSegment(program, constants)
+    for count, stride in ((5, 1), (1, 1), (300, 3), (17, 2)):
+        indices, factors = torch.randint(11, (count * stride,))[::stride], torch.randn(count * 2)[::2]
+        expected = F.embedding_bag(indices, table.float(), offsets, mode="sum", per_sample_weights=factors)
+        for segment in (native, segment_for(program, constants, target)):
+            torch.testing.assert_close(
+                segment([indices, offsets, factors])[0], expected, rtol=1e-4, atol=1e-3
+            )
+    assert len(native._schedules) == 1
+    assert native([indices, offsets, factors[:-1]]) is None

@@ -16,7 +16,7 @@ from fxquant.program.sizes import Dim
 
 RANK = 4
 WORDS = 1 + RANK
-"""For each such input: its length, and its strides in elements."""
+"""For each such input: its length, and its strides in elements. It has that rank, or is a vector."""
 _LEAST_BOUND = 4096
 
 
@@ -25,19 +25,21 @@ def bound_of(length: int) -> int:
     return _LEAST_BOUND if length < _LEAST_BOUND else 1 << length.bit_length()
 
 
-def layout_words(k: Builder, role: str) -> list[Value]:
+def layout_words(k: Builder, role: str, rank: int = RANK) -> list[Value]:
     """From the call, or from the plan for a value that it has fixed."""
     first = k.integer(f"{role}_words")
     return [
         k.where(
             first > 0, k.root_word(k.where(first > 0, first + field, 0)), k.integer(f"{role}_word_{field}")
         )
-        for field in range(WORDS)
+        for field in range(1 + rank)
     ]
 
 
 def _is_read_in_place(strides: Sequence[int], axis: int) -> bool:
     """Rows are read in vectors. Those of another layout are copied, which takes a plan for their number."""
+    if axis == 0:
+        return len(strides) == 1
     return len(strides) == RANK and (axis == RANK - 1 or strides[-1] == 1)
 
 
@@ -50,7 +52,7 @@ class Growing:
             for position, name in enumerate(step.inputs)
         ]
         measured = [size for step in program.steps for size in sizes_in(step) if isinstance(size, Dim)]
-        sized = {(size.value, size.axis % RANK) for size in measured}
+        sized = {(size.value, size.axis % rank) for size in measured for rank in (1, RANK)}
         self.unplanned = {
             name: axis
             for name, axis in reads
@@ -87,5 +89,5 @@ class Growing:
         words: list[int] = []
         for position, axis in self._free:
             words.append(inputs[position].shape[axis])
-            words += inputs[position].stride()
+            words += (*inputs[position].stride(), *[0] * RANK)[:RANK]
         return words

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from fxquant.backends.cpu.codegen import F32, I32, I64, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
+from fxquant.backends.cpu.growing import bound_of, layout_words
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.embedding import table_arguments, table_integers
 from fxquant.backends.cpu.kernels.operands import float_rows, writable
@@ -33,7 +33,9 @@ def reduce_bags(
 ) -> None:
     """`sizes` are the bytes of an index, and of an offset if there are any. Without, all bags are `length` long."""
     y = Stored(k, "y", destination)
-    count, bags, block, width, group, groups = k.integers("count bags block width group groups")
+    bags, block, width, group, groups = k.integers("bags block width group groups")
+    count, stride = layout_words(k, "indices", 1)
+    factors, factors_stride = layout_words(k, "factors", 1) if has_factors else (count, stride)
     rows, pitch, padding = k.integers("rows pitch padding")
 
     def integer(start: Value, size: int, offset: Value) -> Value:
@@ -41,9 +43,7 @@ def reduce_bags(
 
     def index_at(bag: Value, position: Value) -> Value:
         """`gap` is how much further than one stride it is from a row's last index to the next row's first."""
-        return integer(
-            k.pointer("indices"), sizes[0], position * k.integer("stride") + bag * k.integer("gap")
-        )
+        return integer(k.pointer("indices"), sizes[0], position * stride * sizes[0] + bag * k.integer("gap"))
 
     def bound(bag: Value) -> Value:
         if len(sizes) == 1:
@@ -89,7 +89,7 @@ def reduce_bags(
                 real = table_integers(k, row, column + vector * lanes, bits, lanes).to(F32)
                 real = (real if zero_point is None else real - zero_point) * scale
                 if has_factors:
-                    real *= k.load(F32, k.pointer("factors") + position * 4)
+                    real *= k.load(F32, k.pointer("factors") + position * factors_stride * 4)
                 total.value = k.maximum(total.value, real) if reduction == "max" else total.value + real
             taken.value += 1
         for vector, total in enumerate(totals):
@@ -103,6 +103,7 @@ def reduce_bags(
     with k.tasks() as task, k.loop(task * block, k.minimum((task + 1) * block, bags)) as bag:
         first, end = bound(bag), bound(bag + 1)
         is_fit = end.within(count + 1) & first.within(end + 1) & ((bag > 0) | first.equals(0))
+        is_fit &= factors.equals(count)
         with k.when(~is_fit):
             k.give_up()
         with k.when(is_fit), k.loop(0, groups) as number:
@@ -125,26 +126,35 @@ class BagKernel(StepKernel[EmbeddingBag]):
         super().__init__(step, resources)
         self._table = table_arguments(step.weight, resources)
 
+    def growing_axes(self) -> dict[int, int]:
+        """With offsets, nearly every call has another number of indices."""
+        return {} if self.step.offsets is None else {0: 0, 2: 0}
+
     def plan(self, plan: LaunchPlan) -> None:
         step, weight = self.step, self.step.weight
         indices, *offsets = map(plan.view, step.integers)
         count, (bags, width) = math.prod(indices.shape), plan.shapes[step.output]
         length, stride = indices.shape[-1], indices.strides[-1]
-        arguments: dict[str, Any] = {"indices": indices.address, "length": length, "stride": stride}
+        arguments = plan.layout_arguments(
+            "indices", step.inputs[0], indices.restrided((count,), (stride,)), 0
+        )
+        arguments["length"] = length
         arguments["gap"] = 0 if offsets else indices.strides[0] - length * stride
         arguments["bags_ahead"] = ceil_div(_AHEAD, length)
         for view in offsets:
             arguments |= {"offsets": view.address, "offsets_stride": view.strides[0], "listed": view.shape[0]}
-        if step.factors is not None:
-            arguments["factors"] = float_rows(plan, step.factors, dense=True).address
-        block = ceil_div(_TASK_ELEMENTS * bags, count * width)
+        if (name := step.factors) is not None:
+            factors = plan.view(name)
+            if not plan.is_unplanned(name):
+                factors = float_rows(plan, name, dense=True).restrided((count,), (4,))
+            arguments |= plan.layout_arguments("factors", name, factors, 0)
+        block = ceil_div(_TASK_ELEMENTS * bags, (bound_of(count) // 2 if offsets else count) * width)
         sizes = tuple(view.itemsize for view in (indices, *offsets))
         options = step.reduction, sizes, weight.bits, weight.zero_point is not None, step.factors is not None
         with writable(plan, step.output, -1) as output:
             plan.launch(
                 plan.resources.routine(reduce_bags, *options, output.storage(plan)),
                 ceil_div(bags, block),
-                count=count,
                 bags=bags,
                 block=block,
                 padding=-1 if step.padding_index is None else step.padding_index,
