@@ -1,6 +1,7 @@
 """The accurate recipe, and the ranking of layers for `tune`, for models that keep their class."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,9 +15,11 @@ from fxquant.accuracy.search import Suspect
 from fxquant.accuracy.sensitivity import error_from
 from fxquant.capture.batches import Arguments
 from fxquant.core.layouts import to_rows
-from fxquant.eager.conversion import bank_of, watched_slots
+from fxquant.core.torch_private.modules import parameter_table
+from fxquant.eager.conversion import bank_of, watched_slots, weighted_layers
 from fxquant.eager.layers.bank import plain_layer
 from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.int8_weight import Int8Weight
 from fxquant.eager.layers.uses import Use
 from fxquant.eager.layers.watched import Watcher
 from fxquant.eager.settings import Settings, settings_of
@@ -75,4 +78,13 @@ def kept_suspects(
             suspects.append(
                 Suspect(slot.name, error(), layer.description.macs, layer.description.mode == "static")
             )
+    for name, outcomes in itertools.groupby(weighted_layers(prepared), lambda each: each[0].row_name):
+        parts = [(slot, layer) for slot, layer in outcomes if isinstance(layer, Int8Layer)]
+        with contextlib.ExitStack() as undo:
+            for slot, layer in parts:
+                table = parameter_table(slot.module)
+                undo.callback(table.update, {slot.attribute: slot.weight})
+                table[slot.attribute] = Int8Weight(layer, slot.weight.dtype)
+            macs = sum(layer.description.macs for _, layer in parts)
+            suspects += [Suspect(name, error(), macs, False)] if parts else []
     return suspects

@@ -14,11 +14,14 @@ from fxquant.capture.structure import cloned, leaves_of
 from fxquant.core.errors import FxQuantError
 from fxquant.graph.facts import facts, name_of
 from fxquant.graph.model import Model
+from fxquant.graph.registry import call_of
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.ops.layer import layer_call
+from fxquant.ops.weighted import WeightedOp
 from fxquant.passes.numerics.decide import decide_layers
 from fxquant.passes.numerics.quantize_weights import reference_layer
 from fxquant.passes.numerics.to_reference import without_observers
+from fxquant.passes.numerics.weighted import replace_weighted_calls
 from fxquant.passes.planning.plan import PLAN
 
 _SAMPLES = 16
@@ -47,14 +50,27 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
         with call.module.register_forward_hook(hook, with_kwargs=True):
             error = measured()
         suspects.append(Suspect(name_of(call.node), error, facts(call.node).macs, choice.mode == "static"))
+    for name, scheme in plan.tables.items():
+        if (weighted := call_of(nodes[name], WeightedOp)) and not weighted.op.is_table:
+            trial, _ = without_observers(prepared)
+            regions = replace_weighted_calls(list(trial.graph.nodes), {name: scheme})
+            known, error = facts(weighted.node), measured(trial.derive(trial.graph, "reference", regions))
+            suspects.append(Suspect(name_of(weighted.node), error, known.macs + known.other_macs, False))
     return suspects
 
 
-def error_from(model: nn.Module, calls: Iterable[Arguments]) -> Callable[[], float]:
-    """A function that says how far the outputs on the first few samples are from what they are now."""
+def error_from(model: nn.Module, calls: Iterable[Arguments]) -> Callable[..., float]:
+    """A function that says how far the outputs on the first few samples are from what they are now.
+
+    It runs `model`, or another that it is given.
+    """
     samples = _first_samples(model, calls)
     expected = _outputs(model, samples)
-    return lambda: sum(map(_noise_share, expected, _outputs(model, samples))) / max(len(expected), 1)
+
+    def error(other: nn.Module = model) -> float:
+        return sum(map(_noise_share, expected, _outputs(other, samples))) / max(len(expected), 1)
+
+    return error
 
 
 def _quantized(rounding: nn.Module, layer: nn.Module, _: nn.Module, args: Any, kwargs: Any, __: Any) -> Any:

@@ -78,6 +78,16 @@ def bank_of(model: nn.Module) -> Bank:
     return Bank([slot for slot in observed if not slot.quantizer.is_rewritten])
 
 
+def weighted_layers(model: nn.Module) -> list[Outcome]:
+    """What conversion would make of the recurrent and stacked weights that have been used."""
+    slots = (slots[0] for slots in watched_slots(model))
+    return list(
+        _others(
+            [slot for slot in slots if (seen := slot.quantizer.seen()) and seen[0].is_weighted], True, "auto"
+        )
+    )
+
+
 def convert_layers(model: nn.Module, settings: Settings) -> None:
     """All are worked out before the first is installed, so an error changes nothing."""
     ties, outcomes = {slots[0]: slots for slots in watched_slots(model)}, dict[Slot, Int8Layer | str]()

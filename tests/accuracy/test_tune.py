@@ -5,7 +5,8 @@ from torch import nn
 import fxquant
 from fxquant import tune
 from fxquant.accuracy.search import Suspect, fewest_changes
-from tests.support.checks import rows_of
+from tests.support.checks import rows_of, sqnr
+from tests.support.nets import net
 from tests.support.planted import mlp, quality
 
 
@@ -83,3 +84,27 @@ def test_the_search_survives_a_wrong_ranking(guilty):
 def test_bad_arguments(evaluate, max_drop, message):
     with pytest.raises(fxquant.FxQuantError, match=message):
         tune(mlp(4, 4), [torch.randn(2, 4)], evaluate, max_drop, progress=False)
+
+
+@pytest.mark.parametrize("branches", [False, True], ids=["graph", "kept"])
+@pytest.mark.parametrize("fragile", ["rnn", "experts"])
+def test_recurrent_layers_and_stacks_are_among_the_suspects(fragile, branches):
+    """The fragile part's input has two large channels that cancel, and leave the others no levels."""
+
+    def forward(m, x):
+        x = x.flip(0) if branches and x.sum() > 1e9 else x
+        spiky = torch.cat([x[..., :2] + 1e3, x[..., 2:]], -1)
+        y = m.rnn(spiky if fragile == "rnn" else x)[0] + m.experts(spiky if fragile == "experts" else x)
+        return m.fc(y)
+
+    experts = net(lambda m, x: x @ m.w, w=nn.Parameter(torch.randn(4, 16, 16) / 16))
+    model = net(forward, rnn=nn.GRU(16, 16), experts=experts, fc=nn.Linear(16, 64))
+    for weight in (model.rnn.weight_ih_l0.data, experts.w.data):
+        weight[:, 0] = -weight[:, 1]
+    batches = [torch.randn(4, 8, 16) for _ in range(4)]
+
+    def evaluate(candidate):
+        return min(sqnr(model(batches[0]).detach(), candidate(batches[0]).detach()), 60)
+
+    result = tune(model, batches, evaluate, 30, progress=False)
+    assert result.met and [name.split(".")[0] for name in result.changes] == [fragile]
