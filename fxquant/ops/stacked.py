@@ -33,8 +33,13 @@ class Stacking(NamedTuple):
     """These two are the step's."""
 
     @classmethod
-    def of(cls, equation: str | None, shapes: Sequence[Sequence[int]], weight: int) -> "Stacking | None":
-        """For an einsum, or without an `equation` a matmul, whose operand number `weight` may be such a one."""
+    def of(
+        cls, equation: str | None, shapes: Sequence[Sequence[int]], weight: int, shared: bool = False
+    ) -> "Stacking | None":
+        """For an einsum, or without an `equation` a matmul, whose operand number `weight` may be such a one.
+
+        With `shared`, an einsum's input may lack the groups' axis. In a graph, such a product is one linear.
+        """
         ranks = [len(shape) for shape in shapes]
         if ranks[weight] != 3 or ranks[1 - weight] < 2:
             return None
@@ -43,6 +48,8 @@ class Stacking(NamedTuple):
             equation = "...gmk,...gkn->...gmn"
         labels, result = labels_of(equation, ranks)
         own, other = labels[weight], labels[1 - weight]
+        if shared and len(lacking := [label for label in own if label not in other]) == 2:
+            other = [lacking[0], *other]
         roles = [
             [label for label in own if (label in other, label in result) == role]
             for role in ((True, True), (False, True), (True, False))

@@ -100,7 +100,7 @@ def _einsum(is_weight: IsWeight, equation: str | None, first: Any, second: Any) 
     x, weight = (first, second) if (place := is_weight(second)) else (second, first)
     if is_weight(x) or weight.dim() != 3 or not x.is_floating_point():
         return None
-    if (stacking := _stacking(equation, (first.shape, second.shape), int(place))) is None:
+    if (stacking := _stacking(equation, (first.shape, second.shape), int(place), True)) is None:
         return None
     weight_axes, axes, order = stacking
     form = Form("stacked_linear", groups=weight.shape[weight_axes[0]], axes=weight_axes)
