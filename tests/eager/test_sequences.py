@@ -94,8 +94,9 @@ def test_a_graph_quantizes_only_what_the_spec_names(spec, modes):
 
 
 def test_a_graph_shares_the_layers_integers():
-    model = net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(32, 32))
-    (quantized := fxquant.quantize_dynamic(model))(torch.randn(4, 2, 32))
+    model = net(lambda m, ids: m.rnn(m.bag(ids))[0], rnn=nn.LSTM(32, 32), bag=nn.EmbeddingBag(99, 32))
+    spec = {nn.LSTM: fxquant.default_dynamic_qconfig, "bag": fxquant.float_qparams_weight_only_qconfig}
+    (quantized := fxquant.quantize_dynamic(model, spec))(torch.randint(99, (4, 2)))
     (graph,) = fused_parts(quantized).values()
     held = {x.data_ptr() for x in graph.buffers() if x.dtype == torch.int8}
     assert held == {x.data_ptr() for x in quantized.buffers() if x.dtype == torch.int8}
@@ -174,10 +175,12 @@ def test_recurrent_layers_train(name):
 @pytest.mark.parametrize(
     ("dtype", "least_db", "most_bytes"), [(torch.quint8, 40, 0.45), (torch.quint4x2, 18, 0.33)], ids=str
 )
-def test_bags(dtype, least_db, most_bytes, tmp_path):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_bags(dtype, least_db, most_bytes, graphs, tmp_path):
     model, inputs = Bags().eval(), draw_bags(7, 5)
-    quantized = fxquant.quantize_dynamic(model, {nn.EmbeddingBag}, dtype)
+    quantized = fxquant.quantize_dynamic(model, {nn.EmbeddingBag}, dtype, graphs=graphs)
     assert_matches(model, quantized, inputs, least_db)
+    assert fused(quantized) == [""] * graphs
     before, after = (sum(x.nbytes for x in each.state_dict().values()) for each in (model, quantized))
     assert after < most_bytes * before
     assert [rows_of(quantized)[name].kernel for name in ("bag", "mean", "most")] == ["native bag"] * 3
@@ -218,6 +221,14 @@ def test_stacked_weights(graphs, tmp_path):
         assert sqnr(weight.detach(), quantized.get_parameter(name) + 0) > 40
     with pytest.warns(fxquant.FxQuantWarning, match="No layer"):  # only a call shows a stack's axes
         check_stored(quantized, lambda: nn.Sequential(Stacked()), inputs, tmp_path)
+
+
+def test_experts_that_all_read_one_input():
+    model = net(lambda m, x: torch.einsum("...i,eio->...eo", x, m.w), w=nn.Parameter(torch.randn(3, 12, 7)))
+    quantized = kept(model, lambda prepared: prepared(torch.randn(2, 5, 12)))
+    for shape in ((2, 5, 12), (3, 12), (12,)):
+        assert_matches(model, quantized, (torch.randn(shape),), 33)
+    assert rows_of(quantized)["w"].kernel == "native stacked"
 
 
 def test_observer_state_holds_the_axes_of_a_stack():

@@ -81,7 +81,7 @@ def _check(module: nn.Module, tensors: list[torch.Tensor]) -> None:
     if sum(x.numel() for x in tensors if isinstance(x, Int8Weight)) > _MOST_WEIGHTS:
         raise CaptureError("it is too large to capture in one piece")
     for path, part in module.named_modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and isinstance(part.weight, Int8Weight):
+        if isinstance(part, nn.Embedding) and isinstance(part.weight, Int8Weight):
             raise CaptureError(f"it holds the int8 table {path}")
     if any(is_half(x) and x.numel() > _MOST_WIDENED for x in tensors if not isinstance(x, Int8Weight)):
         raise CaptureError("its graph would need a float32 copy of a large table")
