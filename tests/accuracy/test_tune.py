@@ -107,4 +107,4 @@ def test_recurrent_layers_and_stacks_are_among_the_suspects(fragile, branches):
         return min(sqnr(model(batches[0]).detach(), candidate(batches[0]).detach()), 60)
 
     result = tune(model, batches, evaluate, 30, progress=False)
-    assert result.met and [name.split(".")[0] for name in result.changes] == [fragile]
+    assert result.met and [name.startswith(fragile) for name in result.changes] == [True]
