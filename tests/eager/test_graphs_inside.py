@@ -1,5 +1,7 @@
 """A fused graph is only a fast path: whatever changes, the answer is that of the model's own code."""
 
+import contextvars
+import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,7 @@ from tests.support.nets import net, norm
 
 SIGN = [1.0]
 OFFSET = 0.0
+SHIFT = contextvars.ContextVar("shift", default=OFFSET)
 
 
 class Tunable(nn.Module):
@@ -30,7 +33,7 @@ class Tunable(nn.Module):
 
     def forward(self, x):
         y = self.after(self.norm(self.body(x))) * self.plain
-        return y * self.gain * self.factor * self.config.signs["last"][-1] * SIGN[0] + OFFSET
+        return y * self.gain * self.factor * self.config.signs["last"][-1] * SIGN[0] + OFFSET + SHIFT.get()
 
 
 @pytest.fixture
@@ -49,6 +52,7 @@ EDITS = {
     "class attribute": lambda m, patch: patch.setattr(Tunable, "factor", -1.0),
     "global": lambda m, patch: patch.setitem(globals(), "OFFSET", 2.0),
     "global's item": lambda m, patch: patch.setitem(globals(), "SIGN", [-1.0]),
+    "context variable": lambda m, patch: SHIFT.set(2.0),
     "method": lambda m, patch: patch.setattr(nn.Identity, "forward", lambda self, x: -x),
     "own forward": lambda m, patch: setattr(m.after, "forward", torch.neg),
     "child": lambda m, patch: setattr(m, "after", nn.ReLU().eval()),
@@ -63,7 +67,8 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_an_edit_is_followed(edit, monkeypatch):
+def test_an_edit_is_followed(edit, monkeypatch, request):
+    request.addfinalizer(functools.partial(SHIFT.reset, SHIFT.set(SHIFT.get())))
     model, x = Tunable(), tokens()
     quantized = kept(model, lambda m: m(tokens(512)), fxquant.get_default_qconfig_mapping(mode="dynamic"))
     before = quantized(x)

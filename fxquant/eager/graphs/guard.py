@@ -1,6 +1,5 @@
 """All that a module's code could depend on besides its arguments, and a quick test that it is still the same."""
 
-import contextvars
 import logging
 import operator
 import types
@@ -8,6 +7,7 @@ import weakref
 import zlib
 from collections import deque
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ OURS = ("_fxquant", "_compiled_call_impl")
 _DEEPEST = 5
 _MOST_COMPARED = 2**14
 """Elements. A write through `.data` is counted nowhere, so the values of tensors up to this size are compared."""
-_NO_STATE = (logging.Logger, contextvars.ContextVar, type, types.ModuleType)
+_NO_STATE = (logging.Logger, type, types.ModuleType)
 _CONTAINERS = (dict, list, tuple, set, deque)
 _UNEQUAL = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What a check may raise after a change, as when it compares two tensors."""
@@ -59,6 +59,7 @@ class Guard:
         self._arrays: list[np.ndarray] = []
         self._modules: list[nn.Module] = []
         self._layers: list[torch.Tensor] = []
+        self._variables: list[ContextVar[Any]] = []
         self._seen: set[int] = set()
         self._visit_module(module, ())
         self._root = weakref.ref(self._modules.pop(0))  # which holds its guards
@@ -109,6 +110,7 @@ class Guard:
             *map(operator.getitem, *self._lookups),
             *map(type, self._modules),
             *map(_CONTENTS, self.reach.cells),
+            *map(_current, self._variables),
         ]
 
     def _read_marks(self) -> list[Any]:
@@ -140,6 +142,9 @@ class Guard:
             return
         if isinstance(value, nn.Module):
             self._visit_module(value, path)
+        elif isinstance(value, ContextVar):
+            self._variables.append(value)
+            self._visit([_current(value)], 0, None if path is None else (*path, 0), depth + 1)
         elif isinstance(value, torch.Tensor | np.ndarray):
             self._seen.add(id(value))
             (self.tensors if isinstance(value, torch.Tensor) else self._arrays).append(value)  # type: ignore[arg-type]
@@ -159,18 +164,28 @@ class Guard:
                     self._visit(parts, inner, None if path is None else (*path, inner), depth + 1)
 
 
+def _current(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return variable
+
+
 def _is_compared(x: torch.Tensor) -> bool:
-    return x.is_cpu and x.layout == torch.strided and 0 < x.numel() <= _MOST_COMPARED
+    is_plain = x.layout == torch.strided and not (x.is_quantized or x.is_conj() or x.is_neg())
+    return x.is_cpu and is_plain and 0 < x.numel() <= _MOST_COMPARED
 
 
 def _bits_of(x: torch.Tensor) -> np.ndarray:
     """An array over the tensor's own memory. NumPy lacks bfloat16, and `numpy()` would forbid resizing."""
-    return np.from_dlpack(x.detach().view(torch.int16 if x.itemsize == 2 else x.dtype))
+    return np.from_dlpack(x.detach().view({1: torch.int8, 2: torch.int16}.get(x.itemsize, x.dtype)))
 
 
 def _described(path: Path, value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} {tuple(value.shape)}"
+    if isinstance(value, ContextVar):  # whose text has an address
+        return value.name
     if isinstance(value, _CONTAINERS):  # its other parts have entries of their own
         items = (
             value.items()
