@@ -11,6 +11,7 @@ import fxquant
 from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.eager.graphs import templates
 from fxquant.eager.graphs.cache_room import appended
+from fxquant.eager.graphs.cached_call import CachedRequest
 from fxquant.eager.graphs.gate import without_graphs
 from tests.eager.kept import fused
 from tests.support.checks import sqnr
@@ -115,7 +116,13 @@ def test_like_blocks_share_a_capture_and_a_file_needs_none(monkeypatch, tmp_path
     assert len(captures) == 2 and torch.equal(logits(quantized, inputs), expected)
     fxquant.save(quantized, tmp_path / "llama.fxq")
     loaded = fxquant.load(tmp_path / "llama.fxq", into=build("llama"))
-    assert torch.equal(logits(loaded, inputs), expected) and len(captures) == 2 and len(fused(loaded)) == 2
+    rehearsals = count_calls(monkeypatch, CachedRequest, "rehearse")
+    assert (
+        torch.equal(logits(loaded, inputs), expected)
+        and len(rehearsals) == 2
+        and len(captures) == 2
+        and len(fused(loaded)) == 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ class Shared:
 
     backend: str
     templates: Templates = field(default_factory=Templates)
+    proven: set[tuple[str, int]] = field(default_factory=set)
+    """The forms and code for which a graph has been held to a module's own result in this process."""
 
     def __reduce__(self) -> Any:
         return Shared, (self.backend,)
@@ -159,6 +161,13 @@ class Gate:
             with without_graphs():
                 return [request.run(module)]
         guard = Guard(module, Reach(module))
+        likeness = Likeness.of(module, guard, form)
+        with without_graphs():
+            stored, output = self._stored_for(module, guard, likeness, request)
+        # A file's graph was checked against this very block. What may differ here, such as the version of a cache's
+        # class, is the same for all blocks of a kind.
+        if stored and (likeness.form, likeness.code) in self._shared.proven:
+            return [self._adopt(module, guard, stored, request, output)]
         try:
             with without_graphs():
                 request.rehearse(module, guard.reach)
@@ -179,34 +188,48 @@ class Gate:
         try:
             request.rewind(result)
             with without_graphs(), ordinary_tensors(), warnings.catch_warnings(action="ignore"):
-                fused = self._fused(module, guard, request, before, result)
+                fused = stored or self._fused(module, guard, likeness, request, before, result)
             output = fused(*call)
             _check_alike(result, request.result_in(output))
         except Exception as error:  # the model's code can fail on stand-ins in any way
             self._note(form, guard, _cause(error))
             return []
-        self._note(form, guard, fused)
-        self._latest = guard, fused
+        self._shared.proven.add((likeness.form, likeness.code))
+        return [self._adopt(module, guard, fused, request, output)]
+
+    def _adopt(self, module: nn.Module, guard: Guard, fused: Fused, request: Request, output: Any) -> Any:
+        self._note(request.form, guard, fused)
+        self._latest, self.stored = (guard, fused), [each for each in self.stored if each is not fused]
         for layer in module.modules():
             if isinstance(layer, Int8Layer):
                 layer.release()
-        return [request.finish(output)]
+        return request.finish(output)
+
+    def _stored_for(
+        self, module: nn.Module, guard: Guard, likeness: Likeness, request: Request
+    ) -> tuple[Fused | None, Any]:
+        """A graph from the file that takes this call, and its output."""
+        weights = guard.checksum() if self.stored else None
+        for stored in self.stored:
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+                if stored.weights == weights and stored.likeness.covers(likeness, module, guard, request):
+                    return stored, stored(*request.arguments)
+        return None, None
 
     def _fused(
-        self, module: nn.Module, guard: Guard, request: Request, call: Arguments, result: Any
+        self,
+        module: nn.Module,
+        guard: Guard,
+        likeness: Likeness,
+        request: Request,
+        call: Arguments,
+        result: Any,
     ) -> Fused:
-        likeness, weights = Likeness.of(module, guard, request.form), guard.checksum()
-        for stored in self.stored:
-            if stored.weights == weights and stored.likeness.covers(likeness, module, guard, request):
-                with contextlib.suppress(Exception):
-                    stored(*call)
-                    self.stored = [each for each in self.stored if each is not stored]
-                    return stored
         stand_in = StandIn(module, guard.reach)
         with stand_in.uncopied():
             captured = self._shared.templates.capture(module, guard, likeness, stand_in, request, call)
             graph = fuse(captured, stand_in, self._shared.backend, isinstance(request, CachedRequest))
-        return Fused(graph, likeness, weights, request.output_dtypes(module, result))
+        return Fused(graph, likeness, guard.checksum(), request.output_dtypes(module, result))
 
     def _note(self, form: Hashable, guard: Guard, fused: Fused | str) -> None:
         self._attempts, self.reason = self._attempts + 1, fused if isinstance(fused, str) else ""

@@ -96,12 +96,13 @@ def per_axis(k: Builder, kind: str) -> list[Value]:
 
 def channel_sums(weights: torch.Tensor, absolute: bool = False) -> torch.Tensor:
     """Each output channel's sum, taken in pieces so that no wide copy of a large weight is made."""
-    sums = torch.empty(len(weights), dtype=torch.int64, device="cpu")
-    rows = max(1, _PIECE // math.prod(weights.shape[1:]))
+    terms = math.prod(weights.shape[1:])
+    dtype = torch.int32 if terms * torch.iinfo(weights.dtype).min > -(2**31) else torch.int64
+    sums, rows = torch.empty(len(weights), dtype=dtype, device="cpu"), max(1, _PIECE // terms)
     for piece, part in zip(weights.split(rows), sums.split(rows), strict=True):
-        wide = piece.flatten(1).to(torch.int64)
-        torch.sum(wide.abs_() if absolute else wide, 1, out=part)
-    return sums
+        wide = piece.flatten(1).to(dtype, copy=True)
+        torch.sum(wide.abs_() if absolute else wide, 1, dtype=dtype, out=part)
+    return sums.long()
 
 
 def centred_weights(layer: Layer, constants: Constants) -> torch.Tensor:
