@@ -1,6 +1,7 @@
 """What serving keeps: scratch, plans and packed weights are bounded, and go with the model."""
 
 import gc
+import itertools
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxquant.backends import library
-from fxquant.backends.cpu import flow, pages, scratch, segment
+from fxquant.backends.cpu import flow, pages, plan_budget, scratch, segment
 from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.backends.executor import Executable
 from fxquant.backends.portable import PortableSegment
@@ -109,13 +110,13 @@ def test_scratch_that_calls_no_longer_need_goes_back(blocks, monkeypatch):
 
 
 def test_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(segment, "_PLANS_KEPT", 5)
+    monkeypatch.setattr(plan_budget, "_BYTES_KEPT", 60_000)
     monkeypatch.setattr(flow, "_TAILED_PLANS", 5)
-    native, portable = NativeSegment(*network()), PortableSegment(*network())
-    for size in range(4, 60, 3):
+    natives, portable = [NativeSegment(*network()) for _ in range(3)], PortableSegment(*network())
+    for size, native in itertools.product(range(4, 60, 3), natives):
         x = torch.randn(1, 3, size, 4)
         assert torch.equal(native([x])[0], portable([x])[0])
-        assert len(native._schedules) <= 5
+        assert 0 < sum(8 * len(plan.table) for each in natives for plan in each._schedules.values()) < 60_000
         assert 0 < len({id(tail.launches) for tail in native._flow.tails.values()}) <= 5
 
 

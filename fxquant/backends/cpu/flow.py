@@ -12,7 +12,8 @@ from fxquant.program.shapes import output_shapes
 from fxquant.program.sizes import Shape
 from fxquant.steps import Cat
 
-_SHAPES_KEPT = 8192
+_SHAPES_KEPT = 48
+"""For each step, on average."""
 _TAILED_PLANS = 256
 """A tail holds all of its plan's launches, so plans are counted, not tails."""
 
@@ -66,7 +67,7 @@ class Flow:
     def shapes(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, Shape]:
         """Like `shapes.infer`, but remembers each step's answers."""
         program, constants = self._resources.program, self._resources.constants
-        if len(self._shapes) > _SHAPES_KEPT:
+        if len(self._shapes) > _SHAPES_KEPT * len(program.steps):
             self._shapes.clear()
         known = dict(zip(program.inputs, map(tuple, input_shapes), strict=True))
         for step, read in zip(program.steps, self._reads, strict=True):

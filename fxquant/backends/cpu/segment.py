@@ -1,5 +1,6 @@
 """A run of steps as one native call."""
 
+import contextlib
 import threading
 import time
 from array import array
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxquant.backends.cpu import plan_budget
 from fxquant.backends.cpu.codegen.builder import NAN_FLAG
 from fxquant.backends.cpu.codegen.residency import release_compiler
 from fxquant.backends.cpu.flow import Flow
@@ -28,7 +30,6 @@ from fxquant.program.program import Program
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
-_PLANS_KEPT = 384
 _CPU = torch.device("cpu")
 
 
@@ -167,17 +168,20 @@ class NativeSegment:
         self, key: tuple[bool, Hashable], inputs: Sequence[torch.Tensor], channels_last: bool, threads: int
     ) -> Schedule | None:
         with no_forks(), self._lock:
-            if key not in self._schedules:
-                if len(self._schedules) >= _PLANS_KEPT:
-                    del self._schedules[oldest := next(iter(self._schedules))]
-                    self._repeats.pop(oldest[1], None)
-                try:
-                    self._schedules[key] = Schedule(self._plan(inputs, channels_last, threads))
-                except UnsupportedCall:
-                    self._schedules[key] = None
-                if len(self._schedules) == 1:  # The first plan compiles everything.
-                    release_compiler()
-            return self._schedules[key]
+            with contextlib.suppress(KeyError):
+                return self._schedules[key]
+            schedule = None
+            with contextlib.suppress(UnsupportedCall):
+                schedule = Schedule(self._plan(inputs, channels_last, threads))
+            if not self._schedules:  # The first plan compiles everything.
+                release_compiler()
+            self._schedules[key] = schedule
+            plan_budget.charge(self._forget, key, 8 * len(schedule.table) if schedule else 0)
+            return schedule
+
+    def _forget(self, key: Any) -> None:
+        self._schedules.pop(key, None)
+        self._repeats.pop(key[1], None)
 
     def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> LaunchPlan:
         shapes = self._flow.shapes([tensor.shape for tensor in inputs])
