@@ -18,7 +18,7 @@ from fxquant.eager.layers.finding import candidates_in, ties_in
 from fxquant.eager.layers.heads import head_gain
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.marked import SUFFIX, Slot
-from fxquant.eager.layers.rounding import int8_layer, nearest_levels
+from fxquant.eager.layers.rounding import int8_layer, nearest_levels, weighted_gain
 from fxquant.eager.layers.uses import EMBEDDING, Form
 from fxquant.eager.layers.watched import Trainer, Watcher, unwatched, watch
 from fxquant.eager.settings import Settings, settings_of
@@ -151,6 +151,7 @@ def _uncalibrated(
     if scheme.tunable and not form.is_weighted and is_tiny(slot.weight.detach()):
         return TOO_SMALL
     mode = weighted_mode(scheme) if form.is_weighted else "static" if scheme.mode == "auto" else scheme.mode
+    gain = weighted_gain(slot, form, scheme) if form.is_weighted else gain
     rounded = nearest_levels(slot, form, scheme, gain)
     return int8_layer(
         slot, form, rounded, backend, {"gain": gain}, mode=mode, input_qmax=scheme.input_qmax, **fields

@@ -90,6 +90,11 @@ class Recurrence(NamedTuple):
             found += [*zip((first, second), biases, strict=True), *((matrix, None) for matrix in rest)]
         return found
 
+    @property
+    def meeting_input(self) -> list[int]:
+        """The numbers of the first layer's input matrices among the `products`."""
+        return [way * len(self.products) // (self.layers * self.directions) for way in range(self.directions)]
+
     def fields(self, weights: Sequence[steps.Weight], store: Callable[[int, Any], str]) -> dict[str, Any]:
         """The step's own. `store(number, bias)` names the constant for the bias of one of the `products`."""
         parts = [
@@ -127,6 +132,9 @@ class Recurrent(WeightedOp):
 
     def weights(self, call: Call) -> list[str | Node]:
         return [matrix for matrix, _ in self._read(call).products]
+
+    def meeting_input(self, call: Call) -> list[int]:
+        return self._read(call).meeting_input
 
     def check(self, call: Call) -> None:
         read = self._read(call)

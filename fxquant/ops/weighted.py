@@ -21,6 +21,8 @@ from fxquant.steps import Weight
 
 Run = Callable[..., Sequence[Any]]
 """`run(step_class, inputs, outputs, **fields)` gives proxies for the step's `outputs` results."""
+_SPREAD = 4
+_LEAST_GAIN = 2.0**-40
 
 
 class WeightedOp(KernelOp):
@@ -36,6 +38,10 @@ class WeightedOp(KernelOp):
     def axes(self, call: Call) -> tuple[int, ...]:
         """A weight's, in the order in which the last runs along a row and the others list the rows."""
         return (0, 1)
+
+    def meeting_input(self, call: Call) -> list[int]:
+        """The numbers of the `weights` that multiply the first input."""
+        return [0]
 
     def replacement(self, call: Call, weights: Sequence[Weight], build: StepBuilder, run: Run) -> Any:
         """The call's result, in terms of its step. The tensors among the arguments of `call` are proxies."""
@@ -68,6 +74,21 @@ def tensor_at(call: Call, place: Any) -> torch.Tensor:
         if isinstance(place, str)
         else constant_value(getattr(place, "node", place))
     )
+
+
+def gain_for(scheme: Scheme, weights: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """A gain for the input that these matrices meet, without data.
+
+    Where a layer reads raw features, training has made the columns for large features small. One range for each
+    row would leave the other features no levels, and one scale for each output would round those columns to zero.
+    So the gain shrinks such a feature until its column is within `_SPREAD` of the largest. A small column may also
+    be an idle one, whose noise grows as it is scaled up, which is why the columns are not evened out fully.
+    """
+    if not scheme.tunable or weighted_mode(scheme) != "dynamic":
+        return None
+    sizes = torch.stack([weight.detach().abs().amax(0).float() for weight in weights]).amax(0)
+    gain = (sizes / sizes.max() * _SPREAD).clamp(_LEAST_GAIN, 1)
+    return gain if gain.min() < 1 / _SPREAD else None
 
 
 def weighted_mode(scheme: Scheme) -> Literal["dynamic", "weight_only"]:

@@ -62,6 +62,7 @@ class EmbeddingBag(Weighted):
         check.require(
             0 <= (self.padding_index or 0) < self.weight.shape[0], "its padding is outside the table"
         )
+        self.check_gain(check)
         self.weight.check(check, self.weight.shape[0], whole_zero_points=False)
 
     def output_shape(self, shapes: Shapes) -> Shape:

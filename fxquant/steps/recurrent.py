@@ -126,6 +126,7 @@ class Recurrent(Weighted):
                 if cell.projection is not None:
                     cell.projection.check(check, widths, self.input_qmax)
             inputs = self.directions * widths[0]
+        self.check_gain(check)
 
     def output_shape(self, shapes: Shapes) -> Any:
         shape, widths = shapes[self.inputs[0]], self.state_widths
@@ -164,7 +165,7 @@ class Recurrent(Weighted):
 
     def run_portable(self, frame: Frame) -> Any:
         """Every form is run as a packed sequence: the rows of each time step follow those of the last."""
-        x, batch = frame.real(self.inputs[0]), self.batch(frame.shapes)
+        x, batch = self.gained(frame.constants, frame.real(self.inputs[0])), self.batch(frame.shapes)
         time = self.time_axis(x.shape)
         x = x.movedim(time, 0)
         rows, count = x.reshape(-1, x.shape[-1]), len(self.cells)
@@ -241,7 +242,7 @@ class Recurrent(Weighted):
         def turned(value: str) -> str:
             return w.op("Transpose", value, perm=[1, 0, 2]) if time else value
 
-        x, finals = turned(reshaped("Unsqueeze", w.real(source))), []
+        x, finals = turned(reshaped("Unsqueeze", self.write_gained(w, w.real(source)))), []
         initial = [reshaped("Unsqueeze", w.real(name)) for name in self.initial_states]
         for number, layer in enumerate(self.layers):
             span = [number * self.directions], [(number + 1) * self.directions]

@@ -45,6 +45,7 @@ class StackedLinear(Weighted):
         check.require(self.groups > 1 and self.weight.shape[0] % self.groups == 0, "its groups do not fit")
         are_orders = sorted(self.axes) == sorted(self.order) == list(range(len(self.axes)))
         check.require(are_orders and len(self.axes) >= 2, "its axes are not in any order")
+        self.check_gain(check)
 
     def full_shape(self, shape: Shape) -> Shape:
         """The input's, with all its axes."""
@@ -64,7 +65,7 @@ class StackedLinear(Weighted):
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         x = frame.real(self.inputs[0])
-        x = x.reshape(self.full_shape(tuple(x.shape))).permute(self.axes)
+        x = self.gained(frame.constants, x.reshape(self.full_shape(tuple(x.shape))).permute(self.axes))
         product = Matrix(self.weight).portable(frame.constants, self.input_qmax, self.groups)
         y = product(x.reshape(-1, *x.shape[-2:]).transpose(0, 1)).transpose(0, 1)
         return y.reshape(*x.shape[:-2], *y.shape[1:]).permute(self.order)
@@ -78,8 +79,9 @@ class StackedLinear(Weighted):
         x, rank = w.real(self.inputs[0]), len(self.axes)
         x = x if w.rank(self.inputs[0]) == rank else w.op("Unsqueeze", x, [0])
         weight = w.op("Reshape", Matrix(self.weight).write_onnx(w), [self.groups, -1, self.weight.shape[1]])
+        x = self.write_gained(w, w.op("Transpose", x, perm=list(self.axes)))
         # MatMul takes the groups before the rows, and needs one axis of those.
-        x = w.op("Unsqueeze", self.write_rounded_rows(w, w.op("Transpose", x, perm=list(self.axes))), [0])
+        x = w.op("Unsqueeze", self.write_rounded_rows(w, x), [0])
         swap = [*range(rank - 2), rank - 1, rank - 2, rank]
         y = w.op("MatMul", w.op("Transpose", x, perm=swap), w.op("Transpose", weight, perm=[0, 2, 1]))
         return w.op("Transpose", w.op("Squeeze", w.op("Transpose", y, perm=swap), [0]), perm=list(self.order))

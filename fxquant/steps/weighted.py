@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from fxquant.program import formulas
-from fxquant.program.checks import Checker
+from fxquant.program.checks import FLOAT32, Checker
 from fxquant.program.formats import Constants
 from fxquant.program.frame import MATH
 from fxquant.program.onnx.nodes import FLOAT, INT64, Int4
@@ -24,6 +24,8 @@ class Weighted(Step, abstract=True):
     input_qmax: int | None = None
     """Each row that meets a weight is rounded to 0..`input_qmax` over its own range, as in a dynamic `Linear`.
     With None the rows stay float, and the weights are dequantized."""
+    input_gain: str | None = None
+    """A factor for each channel of the first input, which the weights that meet it divide out."""
 
     @property
     def mode(self) -> Literal["dynamic", "weight_only"]:
@@ -35,6 +37,17 @@ class Weighted(Step, abstract=True):
 
     def macs(self, shapes: Shapes) -> int:
         raise NotImplementedError
+
+    def check_gain(self, check: Checker) -> None:
+        if self.input_gain is not None:
+            check.require(self.input_qmax is not None, "it has a gain, and rounds no input")
+            check.bounded(self.input_gain, self.weights[0].shape[1:], FLOAT32.tiny, FLOAT32.max)
+
+    def gained(self, constants: Constants, x: torch.Tensor) -> torch.Tensor:
+        return x if self.input_gain is None else x * constants[self.input_gain]
+
+    def write_gained(self, w: StepWriter, x: str) -> str:
+        return x if self.input_gain is None else w.op("Mul", x, w.constants[self.input_gain])
 
     def write_rounded_rows(self, w: StepWriter, x: str) -> str:
         """`x` as a product sees it, in float."""

@@ -14,6 +14,7 @@ import fxquant
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.eager.graphs.gate import fused_parts
 from tests.eager.kept import fused, kept
+from tests.io.runtimes import in_onnx_runtime
 from tests.support.checks import assert_matches, converted_on, rows_of, sqnr
 from tests.support.nets import net
 from tests.support.sequences import (
@@ -71,6 +72,36 @@ def test_both_routes_give_the_same_bits(mode, graphs):
     inputs = draw(3, 5)
     quantized = kept(model, lambda prepared: prepared(*inputs), mapping, graphs=graphs)
     assert_same(quantized(*inputs), converted_on(model, inputs, mapping)(*inputs))
+
+
+@pytest.mark.parametrize("route", ["graph", "layers", "fused", "calibrated"])
+@torch.no_grad()
+def test_raw_features_of_very_different_sizes(route, tmp_path):
+    """As training leaves it: each column of the first weights is as small as its feature is large."""
+    sizes = torch.tensor([1e4, 1e4, 1e4, 3e2, 1, 1e-2, 1e6, 5e3, 1e4, 1e4])
+    model = net(
+        lambda m, x: (m.rnn(x)[0], x @ m.w if route in ("graph", "calibrated") else x),
+        rnn=nn.LSTM(10, 24, 2, bidirectional=True),
+        w=nn.Parameter(torch.randn(6, 10, 8) / sizes[:, None]),
+    )
+    for weight in (model.rnn.weight_ih_l0, model.rnn.weight_ih_l0_reverse):
+        weight /= sizes
+    inputs = (torch.randn(6, 3, 10) * sizes,)
+    if route == "graph":
+        quantized = converted_on(model, inputs)
+        assert_same(quantized(*inputs), converted_on(model, inputs, backend="portable")(*inputs))
+        fxquant.export_onnx(quantized, inputs, tmp_path / "model.onnx")
+        assert min(map(sqnr, quantized(*inputs), in_onnx_runtime(tmp_path / "model.onnx", inputs))) > 35
+    elif route == "calibrated":
+        quantized = kept(model, lambda prepared: prepared(*inputs), graphs=False)
+    else:
+        quantized = fxquant.quantize_dynamic(model, graphs=route == "fused")
+    assert_matches(model, quantized, inputs, 30)
+    assert rows_of(quantized)["rnn"].kernel == "native recurrent"
+    assert bool(fused(quantized)) == (route == "fused")
+    fxquant.save(quantized, tmp_path / "model")
+    loaded = fxquant.load(tmp_path / "model", into=None if route == "graph" else copy.deepcopy(model))
+    assert_same(loaded(*inputs), quantized(*inputs))
 
 
 def test_a_bare_layer_frees_its_float_weights():

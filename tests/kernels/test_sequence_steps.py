@@ -34,7 +34,7 @@ def random_weight(shape, constants, has_zero_points=False):
 
 
 @torch.no_grad()
-def program_for(module, inputs, input_qmax=255, form=None, has_zero_points=False):
+def program_for(module, inputs, input_qmax=255, form=None, has_zero_points=False, has_gain=False):
     """Gives `module` weights that lie on a grid, and returns the program that has the same."""
     read, constants, weights = Recurrence.of_module(module, []), {}, []
     for name, _ in read.products:
@@ -46,6 +46,10 @@ def program_for(module, inputs, input_qmax=255, form=None, has_zero_points=False
         "form": form or read.form,
         "input_qmax": input_qmax,
     }
+    if has_gain:
+        fields["input_gain"], constants["gain"] = "gain", torch.rand(module.input_size) + 0.5
+        for number in read.meeting_input:
+            getattr(module, read.products[number][0]).mul_(constants["gain"])
     given, made = tuple(f"x{i}" for i in range(inputs)), tuple(f"y{i}" for i in range(read.outputs))
     step = steps.Recurrent(name="rnn", inputs=given, output=made[0], other_outputs=made[1:], **fields)
     return Program(given, made, (step,), {}), constants
@@ -92,7 +96,12 @@ def recurrent_case(rng, input_qmax):
         x = pack_sequence([torch.randn(n, inputs) for n in lengths])
     given = [*(x[:2] if form == "packed" else [x]), *states]
     program, constants = program_for(
-        module, len(given), input_qmax, "packed" if form == "packed" else None, rng.random() < 0.2
+        module,
+        len(given),
+        input_qmax,
+        "packed" if form == "packed" else None,
+        rng.random() < 0.2,
+        bool(input_qmax) and inputs % 7 == 0,
     )
     expected = module(x, (tuple(states) if kind == "LSTM" else states[0]) if states else None)
     return program, constants, [restride(rng, each) for each in given], flat(expected)
@@ -207,6 +216,7 @@ def test_nan_reaches_what_it_does_in_torch(layers, both_ways):
         {"form": "cell"},
         {"other_outputs": ("y1",)},
         {"input_qmax": 256},
+        {"input_gain": "bias_ih_l0"},
         {"inputs": ("x0", "x0")},
     ],
     ids=str,

@@ -34,6 +34,7 @@ from fxquant.passes.normalise.fold_constants import fold_constants
 from fxquant.passes.numerics.decisions import Decisions, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.operands import round_operands
 from fxquant.passes.numerics.to_reference import apply_decisions
+from fxquant.passes.numerics.weighted import Settled
 from fxquant.passes.planning.plan import Plan, make_plan, record_plan
 from fxquant.passes.prepare import normalise
 
@@ -89,7 +90,10 @@ def fuse(captured: Captured, stand_in: StandIn, backend: str, has_cache: bool) -
         if node.name not in plan.tables:
             raise CaptureError(f"a graph would hold the weight of {name_of(node)} in float")
         record(node, notes=(f"{LAYER}{layers[0].name}",))
-    grids = {node.name: [layer.grid for layer in layers] for node, layers in weighted.items()}
+    grids = {
+        node.name: Settled([layer.grid for layer in layers], getattr(layers[0], "gain", None))
+        for node, layers in weighted.items()
+    }
     reference = apply_decisions(model, plan, _decisions(model, plan, by_name), grids)
     return _with_methods(lower(reference, backend, pool))
 

@@ -5,6 +5,7 @@ from torch.fx import Node
 from fxquant.core.errors import CaptureError
 from fxquant.eager.graphs.stand_in import StandIn, memory_of
 from fxquant.eager.layers.int8 import Int8Layer
+from fxquant.eager.layers.int8_weighted import run_together
 from fxquant.eager.layers.uses import EMBEDDING
 from fxquant.graph.facts import name_of
 from fxquant.graph.model import Model
@@ -37,7 +38,8 @@ def _layers(call: Call[WeightedOp], stand_in: StandIn) -> list[Int8Layer]:
         and weight.is_contiguous()
         for layer, weight in zip(layers, weights, strict=False)
     )
-    modes = {(layer.description.mode, layer.description.input_qmax) for layer in layers}
-    if layers and not (is_alike and len(layers) == len(weights) and len(modes) == 1):
+    if layers and not (
+        is_alike and len(layers) == len(weights) and run_together(layers, call.op.meeting_input(call))
+    ):
         raise CaptureError(f"{name_of(call.node)} uses the weight of {layers[0].name} in another way")
     return layers

@@ -112,7 +112,7 @@ class Int8Layer(Quantizer):
         if d.kind == "stacked_linear" or d.axes:
             is_stack = d.kind == "stacked_linear" and sorted(d.axes) == [0, 1, 2] and not d.flipped
             require(is_stack and d.groups > 1 and d.shape[0] % d.groups == 0, "its groups do not fit")
-        is_plain = d.mode != "static" and constants.keys().isdisjoint(("gain", "bias_shift"))
+        is_plain = d.mode != "static" and "bias_shift" not in constants
         require(is_plain or not d.form.is_weighted, "it has statistics that its kind cannot use")
         plain = Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank, (0,) * rank)
         codec.validate(*layer._program(layer.form, plain, ()))

@@ -43,12 +43,23 @@ def _layers_of(use: WeightedUse) -> list[Int8Layer] | None:
     layers: list[Any] = [getattr(weight, "quantizer", None) for weight in use.weights]
     forms = (EMBEDDING, LINEAR) if use.form == EMBEDDING else (use.form,)  # a table may be tied to a head
     for layer, weight in zip(layers, use.weights, strict=True):
-        if not isinstance(layer, Int8Layer) or "gain" in buffer_table(layer):
+        if not isinstance(layer, Int8Layer) or (use.form == EMBEDDING and "gain" in buffer_table(layer)):
             return None
         if (layer.form.transposed() if weight.is_transposed else layer.form) not in forms:
             return None
-    is_alike = len({(layer.description.mode, layer.description.input_qmax) for layer in layers}) == 1
-    return layers if is_alike and not use.is_random else None
+    return layers if run_together(layers, use.meeting_input) and not use.is_random else None
+
+
+def run_together(layers: Sequence[Int8Layer], meeting_input: Sequence[int]) -> bool:
+    """Whether one step can take them: they round alike, and only those that meet its input have a gain, the same."""
+    gains = {
+        number: gain
+        for number, layer in enumerate(layers)
+        if (gain := buffer_table(layer).get("gain")) is not None
+    }
+    if gains and not (list(gains) == list(meeting_input) and all(map(gains[0].equal, gains.values()))):
+        return False
+    return len({(layer.description.mode, layer.description.input_qmax) for layer in layers}) == 1
 
 
 def _program(
@@ -68,6 +79,7 @@ def _program(
     d = layers[0].description
     fields: dict[str, Any] = {"name": layers[0].name, "inputs": given, "output": made[0]}
     fields["input_qmax"] = d.input_qmax if d.mode == "dynamic" else None
+    fields["input_gain"] = "gain0" if "gain0" in constants else None
     if made[1:]:
         fields["other_outputs"] = made[1:]
     return Program(given, made, (use.step(weights, "bias{}".format, **fields),), {}), constants

@@ -11,12 +11,14 @@ from fxquant.core.errors import ConfigError
 from fxquant.core.layouts import from_rows, pack_int4, to_rows
 from fxquant.core.qparams import WeightQParams
 from fxquant.eager.layers.int8 import Description, Int8Layer
+from fxquant.eager.layers.int8_weight import Int8Weight
 from fxquant.eager.layers.marked import Slot
 from fxquant.eager.layers.uses import Form
 from fxquant.graph.sharing import ConstantPool
 from fxquant.observers import grids
 from fxquant.observers.weights import weight_qparams
 from fxquant.ops.layer import table_grid
+from fxquant.ops.weighted import gain_for, weighted_mode
 from fxquant.program.ownership import owned_copy
 
 _PIECE = 2**18
@@ -26,6 +28,21 @@ _PIECE = 2**18
 def layout_of(slot: Slot, form: Form) -> torch.Tensor:
     """The weight's values as torch's own layer of that kind would hold them."""
     return form.layout(slot.weight.detach())
+
+
+def weighted_gain(slot: Slot, form: Form, scheme: Scheme) -> torch.Tensor | None:
+    """For a stack, or a matrix that meets a recurrent layer's input. Both directions get the same."""
+    if form.axes:
+        return gain_for(scheme, [layout_of(slot, form)])
+    if slot.attribute.removesuffix("_reverse") not in ("weight_ih", "weight_ih_l0") or form.flipped:
+        return None
+    both = [
+        getattr(slot.module, slot.attribute.removesuffix("_reverse") + way, None) for way in ("", "_reverse")
+    ]
+    other = next((x.quantizer for x in both if isinstance(x, Int8Weight)), None)
+    if other is not None:  # its floats are gone
+        return getattr(other, "gain", None) if other.description.mode == weighted_mode(scheme) else None
+    return gain_for(scheme, [weight for weight in both if weight is not None])
 
 
 def nearest_levels(

@@ -39,6 +39,8 @@ class WeightedUse(NamedTuple):
     outputs: int = 1
     added: Any = None
     """To the step's result."""
+    meeting_input: Sequence[int] = (0,)
+    """The numbers of the weights that multiply the first input."""
     is_random: bool = False
     """It drops values, which no step does."""
     call: tuple[Any, Sequence[Any], Mapping[str, Any]] = (None, (), {})
@@ -66,7 +68,11 @@ def _recurrent(function: Any, is_weight: IsWeight, *args: Any) -> WeightedUse | 
 
     settings = read.kind, read.form, read.layers, read.directions
     use = WeightedUse(read.inputs, weights, RECURRENT, step, settings, positions, biases, read.outputs)
-    return use._replace(is_random=read.drops) if all(weight.dim() == 2 for weight in weights) else None
+    return (
+        use._replace(meeting_input=read.meeting_input, is_random=read.drops)
+        if all(weight.dim() == 2 for weight in weights)
+        else None
+    )
 
 
 def _bag(

@@ -5,8 +5,9 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
@@ -24,12 +25,20 @@ from fxquant.observers.weights import weight_qparams
 from fxquant.ops.base import KernelOp
 from fxquant.ops.builder import StepBuilder
 from fxquant.ops.layer import quantized_weight, table_grid
-from fxquant.ops.weighted import WeightedOp, is_pick, weighted_mode
+from fxquant.ops.weighted import WeightedOp, gain_for, is_pick, weighted_mode
 from fxquant.passes.planning.patterns import refusal
 from fxquant.program.program import Program
 
-Grids = Mapping[str, Sequence[WeightQParams]]
-"""By the graph's names for calls, the grid of each of their weights."""
+
+class Settled(NamedTuple):
+    """How a call's weights have been rounded already."""
+
+    grids: Sequence[WeightQParams]
+    gain: torch.Tensor | None = None
+
+
+Grids = Mapping[str, Settled]
+"""By the graph's names for calls."""
 
 
 def replace_weighted_calls(
@@ -60,11 +69,14 @@ class _Replacer:
         self._tracer, self._pool = GraphAppendingTracer(node.graph), ConstantPool()
         self._folder, self._names = PathChooser.around(node.graph).choose("rounded"), PathChooser()
 
-    def replace(self, call: Call[WeightedOp], scheme: Scheme, grids: Sequence[WeightQParams] | None) -> None:
+    def replace(self, call: Call[WeightedOp], scheme: Scheme, settled: Settled | None) -> None:
         node, build, weights = call.node, StepBuilder(call.node), []
-        for number, rows in enumerate(call.op.rows(call)):
+        matrices, first = call.op.rows(call), call.op.meeting_input(call)
+        gain = settled.gain if settled else gain_for(scheme, [matrices[number] for number in first])
+        for number, matrix in enumerate(matrices):
+            rows = matrix / gain if gain is not None and number in first else matrix
             try:
-                grid = weight_qparams(scheme.weight, rows) if grids is None else grids[number]
+                grid = settled.grids[number] if settled else weight_qparams(scheme.weight, rows)
             except ConfigError as error:
                 raise ConfigError(f"{name_of(node)}: {error}") from error
             grid = table_grid(grid, rows.shape[1]) if call.op.is_table else grid
@@ -73,7 +85,9 @@ class _Replacer:
         with_proxies = replace(call, args={key: map_arg(value, as_proxy) for key, value in call.args.items()})
         previous = node.prev
         with node.graph.inserting_before(node):
-            run = functools.partial(self._run, call, scheme, build)
+            run = functools.partial(
+                self._run, call, scheme, build, input_gain=build.optional_constant("gain", gain)
+            )
             result = call.op.replacement(with_proxies, weights, build, run)
         for number in itertools.count():
             if (previous := previous.next) is node:

@@ -16,7 +16,7 @@ from fxquant.nn.qat_weights import TrainingModule, WeightRounding, roundings_of
 from fxquant.observers.fake_quant import row_fake_quantizer
 from fxquant.ops.builder import Unsupported
 from fxquant.ops.weighted import WeightedOp, tensor_at
-from fxquant.passes.numerics.weighted import Grids
+from fxquant.passes.numerics.weighted import Grids, Settled
 from fxquant.passes.planning.insert_observers import interpose
 
 
@@ -80,5 +80,7 @@ def remove_weight_roundings(model: Model, schemes: Mapping[str, Scheme]) -> Grid
             if roundings := [
                 each for module in (modules.get(node), *others) for each in roundings_of(module)
             ]:
-                grids[node.name] = [each.grid(part) for each, part in zip(roundings, rows, strict=True)]
+                grids[node.name] = Settled(
+                    [each.grid(part) for each, part in zip(roundings, rows, strict=True)]
+                )
     return grids

@@ -180,16 +180,22 @@ class RecurrentKernel(StepKernel[Recurrent]):
 
     def __init__(self, step: Recurrent, resources: Resources) -> None:
         super().__init__(step, resources)
-        self._layers = list(map(self._pack, step.layers))
+        self._layers = [
+            self._pack(layer, None if number else step.input_gain) for number, layer in enumerate(step.layers)
+        ]
         self._zeros = resources.constant(torch.zeros(max(*step.state_widths, _COUNTER), device="cpu"))
 
-    def _pack(self, layer: tuple[Cell, ...]) -> dict[str, RowProduct]:
+    def _pack(self, layer: tuple[Cell, ...], input_gain: str | None) -> dict[str, RowProduct]:
         gates, qmax = GATES[self.step.kind], self.step.input_qmax
         return {
             name: RowProduct(
-                [getattr(cell, name) for cell in layer], pieces, qmax, self.resources, interleaved=True
+                [getattr(cell, name) for cell in layer], pieces, qmax, self.resources, gain, interleaved=True
             )
-            for name, pieces in (("input", gates), ("hidden", gates), ("projection", 1))
+            for name, pieces, gain in (
+                ("input", gates, input_gain),
+                ("hidden", gates, None),
+                ("projection", 1, None),
+            )
             if getattr(layer[0], name) is not None
         }
 

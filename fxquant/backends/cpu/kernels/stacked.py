@@ -27,7 +27,9 @@ class StackedKernel(StepKernel[StackedLinear]):
 
     def __init__(self, step: StackedLinear, resources: Resources) -> None:
         super().__init__(step, resources)
-        self._product = RowProduct([Matrix(step.weight)], step.groups, step.input_qmax, resources)
+        self._product = RowProduct(
+            [Matrix(step.weight)], step.groups, step.input_qmax, resources, step.input_gain
+        )
 
     def plan(self, plan: LaunchPlan) -> None:
         step, product = self.step, self._product

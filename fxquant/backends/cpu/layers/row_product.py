@@ -50,22 +50,27 @@ def sums_fit(step: Weighted) -> bool:
     return step.input_qmax is None or all(weight.shape[1] * 255 * 255 < 2**31 for weight in step.weights)
 
 
-def stage(k: Builder, operands: Operands, qmax: int) -> None:
+def stage(k: Builder, operands: Operands, qmax: int, has_gain: bool) -> None:
     """Makes one row ready for `multiply`: rounded over its own range, unless the operands are floats."""
     source, staged = k.parameters(PTR, PTR)
     columns, floats, element = k.integer("columns"), F32.x(k.lanes), _ELEMENTS[operands]
     shift = 128 * (operands == "signs" or k.target.signed_bytes)
+
+    def inputs_at(column: Value, valid: Value | None) -> Value:
+        x = k.load_first(floats, source + column * 4, valid)
+        return x * k.load_first(floats, k.pointer("gain") + column * 4, valid) if has_gain else x
+
     if operands != "floats":
         lows, highs = k.variable(0.0, floats), k.variable(0.0, floats)
         for column, valid in k.vectors(columns):
-            x = k.load_first(floats, source + column * 4, valid)
+            x = inputs_at(column, valid)
             x = k.where(k.absolute(x) < math.inf, x, 0.0)
             lows.value, highs.value = k.minimum(lows.value, x), k.maximum(highs.value, x)
         least, most = k.reduce(lows.value, k.minimum), k.reduce(highs.value, k.maximum)
         scale, inverse, zero_point = formulas.dynamic_grid(k, least, most, qmax)
     shortfall = k.variable(0, I32.x(k.lanes))
     for column, valid in k.vectors(columns):
-        x = k.load_first(floats, source + column * 4, valid)
+        x = inputs_at(column, valid)
         if operands != "floats":
             k.flag_nan(x)
             x = k.round(k.clamp(x * inverse, -zero_point, qmax - zero_point))
@@ -185,6 +190,7 @@ class RowProduct:
         pieces: int,
         input_qmax: int | None,
         resources: Resources,
+        gain: str | None = None,
         interleaved: bool = False,
     ) -> None:
         target, (outputs, self.columns) = resources.target, matrices[0].weight.shape
@@ -213,7 +219,9 @@ class RowProduct:
             arguments |= {"multiplier": resources.constant(multiplier), "bias": resources.constant(bias)}
             if size == 1:
                 arguments["weight_sums"] = resources.constant(weights.sum(1, dtype=torch.int32))
-        self.stage = resources.routine(stage, operands, input_qmax).bind(arguments)
+        if gain is not None:
+            arguments["gain"] = resources.constant(resources.constants[gain])
+        self.stage = resources.routine(stage, operands, input_qmax, gain is not None).bind(arguments)
         self.multiply = resources.routine(multiply, operands, _STORED[weights.dtype]).bind(arguments)
 
     def _padded(self, per_channel: torch.Tensor, pieces: int, interleaved: bool) -> torch.Tensor:
