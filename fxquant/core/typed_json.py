@@ -69,6 +69,9 @@ def typed(hint: Any, data: Any, where: str = "", find_class: FindClass | None = 
         return type(data) is hint or (hint is float and data in _NON_FINITE)
 
     def read(hint: Any, data: Any, where: str, depth: int) -> Any:
+        if type(data) is hint and hint in (str, bool, type(None)):
+            return data
+
         def unfit(cause: str) -> Unfit:
             return Unfit(f"{where[:200]}: {cause}" if where else cause)
 

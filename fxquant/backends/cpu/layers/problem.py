@@ -7,6 +7,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fxquant.backends.cpu.codegen import Builder, Value
@@ -20,7 +21,7 @@ AXES = "dhw"
 BLOCK = 4
 """Vectors of output channels in a block: as many as pack into one vector of bytes."""
 
-_PIECE = 1 << 16
+_PIECE = 1 << 20
 
 Triple = tuple[int, ...]
 
@@ -97,12 +98,13 @@ def per_axis(k: Builder, kind: str) -> list[Value]:
 def channel_sums(weights: torch.Tensor, absolute: bool = False) -> torch.Tensor:
     """Each output channel's sum, taken in pieces so that no wide copy of a large weight is made."""
     terms = math.prod(weights.shape[1:])
-    dtype = torch.int32 if terms * torch.iinfo(weights.dtype).min > -(2**31) else torch.int64
-    sums, rows = torch.empty(len(weights), dtype=dtype, device="cpu"), max(1, _PIECE // terms)
-    for piece, part in zip(weights.split(rows), sums.split(rows), strict=True):
-        wide = piece.flatten(1).to(dtype, copy=True)
-        torch.sum(wide.abs_() if absolute else wide, 1, dtype=dtype, out=part)
-    return sums.long()
+    dtype = np.int32 if terms * torch.iinfo(weights.dtype).min > -(2**31) else np.int64
+    sums = []
+    for piece in weights.split(max(1, _PIECE // terms)):  # NumPy is twice as fast here, and wakes no threads
+        values = np.from_dlpack(piece)
+        values = np.abs(values).view(f"u{values.itemsize}") if absolute else values
+        sums.append(values.sum(tuple(range(1, values.ndim)), dtype))
+    return torch.from_numpy(np.concatenate(sums)).long()
 
 
 def centred_weights(layer: Layer, constants: Constants) -> torch.Tensor:
