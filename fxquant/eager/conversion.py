@@ -15,7 +15,7 @@ from fxquant.core.torch_private.modules import children_table, parameter_table
 from fxquant.eager import state
 from fxquant.eager.layers.bank import Bank
 from fxquant.eager.layers.finding import candidates_in, ties_in
-from fxquant.eager.layers.heads import head_gain
+from fxquant.eager.layers.heads import for_head
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.marked import SUFFIX, Slot
 from fxquant.eager.layers.rounding import int8_layer, nearest_levels, weighted_gain
@@ -57,9 +57,7 @@ def quantize_weights(model: nn.Module, mapping: Any, settings: Settings) -> None
         if form is not None:
             made: Int8Layer | str = _SET_TO_FLOAT
             if scheme is not None:
-                gain = (
-                    head_gain(model, slots[0], form) if scheme.tunable and scheme.mode == "dynamic" else None
-                )
+                scheme, gain = for_head(model, slots[0], form, scheme)
                 made = _uncalibrated(slots[0], form, scheme, settings.backend, gain)
             if isinstance(made, str):
                 reasons[slots[0].name] = made

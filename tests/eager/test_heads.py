@@ -38,6 +38,11 @@ def test_large_channels_do_not_spoil_a_dynamic_head(is_tied):
     assert sqnr(model(IDS), fxquant.quantize_dynamic(model)(IDS)) > 30
 
 
+def test_a_head_keeps_eight_bits_among_4_bit_layers():
+    model, four_bits = Tied(spike=20.0), fxquant.get_default_qconfig(mode="weight_only", weight_bits=4)
+    assert sqnr(model(IDS), fxquant.quantize_dynamic(model, {"head": four_bits})(IDS)) > 30
+
+
 @pytest.mark.parametrize("spike", [1.0, 20.0])
 @pytest.mark.parametrize("make", [fxquant.quantize_dynamic, lambda model: kept(model, lambda m: m(IDS))])
 def test_a_head_and_its_table_are_stored_once(make, spike, tmp_path):

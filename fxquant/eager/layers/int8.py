@@ -14,7 +14,6 @@ from torch import nn
 from fxquant import steps
 from fxquant.backends import library
 from fxquant.backends.executor import Executable
-from fxquant.core.errors import InputError
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.layouts import from_rows, per_column
 from fxquant.core.qparams import ActivationQParams, WeightQParams
@@ -147,11 +146,10 @@ class Int8Layer(Quantizer):
 
     def run(self, use: Use) -> torch.Tensor | None:
         x, bias, is_lookup = use.x, use.bias, use.form == EMBEDDING
-        if is_lookup and (self.form.flipped or hasattr(self, "gain")):
-            return None if self.form.flipped else self._rows_at(x).to(use.weight.dtype)
-        own = (
-            LINEAR if self.form == RECURRENT else self.form
-        )  # a subclass of a cell may take its own products
+        if is_lookup and self.form.flipped:
+            return None
+        # A subclass of a cell may take its own products.
+        own = LINEAR if self.form == RECURRENT else self.form
         if not is_lookup and (use.form != own or not x.is_floating_point() or x.is_nested or x.dim() == 0):
             return None
         if self.description.mode == "static" and self.description.input is None:
@@ -159,6 +157,10 @@ class Int8Layer(Quantizer):
         with without_subclasses():
             executable, is_own = untraced(self._executable, use.form, use.geometry, bias)
             (y,) = library.run(executable, [x if is_lookup else x.float()])
+            if is_lookup and "gain" in buffer_table(self):
+                y *= buffer_table(self)[
+                    "gain"
+                ]  # the table is also a linear, whose columns were divided by it
             if bias is not None and not is_own:
                 y += bias.detach().reshape(*bias.shape, *[1] * len(use.geometry.stride))
             dtype = use.weight.dtype if is_lookup else result_dtype(x)
@@ -167,19 +169,6 @@ class Int8Layer(Quantizer):
                 exact = in_float(use, self.dequantized().to(x.dtype))
                 y = y + (exact - exact.detach())  # the int8 values, with the float layer's gradients
         return y
-
-    def _rows_at(self, indices: torch.Tensor) -> torch.Tensor:
-        """Of a table that is also a linear, whose gain the rows have to get back."""
-        count = self.description.shape[0]
-        for index in map(int, indices.aminmax() if indices.numel() else ()):
-            if not 0 <= index < count:
-                raise InputError(
-                    f"{self.name}: index {index} is outside the table. Pass indices from 0 to {count - 1}."
-                )
-        rows = self.weight.rows(buffer_table(self), chosen=indices.flatten()).floats()
-        return (rows * self.get_buffer("gain")).unflatten(0, indices.shape or (1,))[
-            ... if indices.dim() else 0
-        ]
 
     def _executable(self, form: Form, geometry: Geometry, bias: Any) -> tuple[Executable, bool]:
         """And whether it adds the bias. It does one of the model's own; a computed one may differ in each call."""
