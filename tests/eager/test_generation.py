@@ -206,3 +206,15 @@ def test_an_edit_between_tokens_is_followed(llama):
     after = logits(quantized, inputs)
     with without_graphs():
         assert sqnr(logits(quantized, inputs), after) > 25 > sqnr(before, after)
+
+
+@torch.no_grad()
+def test_a_position_bias_is_worked_out_once_for_each_length(monkeypatch):
+    quantized, inputs = fxquant.quantize_dynamic(build("t5")), prompt()
+    expected, table = logits(quantized, inputs, 12), quantized.decoder.block[0].layer[0]
+    lookups = count_calls(monkeypatch, torch, "embedding")
+    assert torch.equal(logits(quantized, inputs, 12), expected) and len(lookups) < 4
+    table.SelfAttention.relative_attention_bias.weight.normal_(0, 20)
+    after = logits(quantized, inputs, 12)
+    with without_graphs():
+        assert sqnr(logits(quantized, inputs, 12), after) > 25 > sqnr(expected, after)
