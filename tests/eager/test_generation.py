@@ -211,6 +211,7 @@ def test_an_edit_between_tokens_is_followed(llama):
 @torch.no_grad()
 def test_a_position_bias_is_worked_out_once_for_each_length(monkeypatch):
     quantized, inputs = fxquant.quantize_dynamic(build("t5")), prompt()
+    logits(quantized, inputs)
     expected, table = logits(quantized, inputs, 12), quantized.decoder.block[0].layer[0]
     lookups = count_calls(monkeypatch, torch, "embedding")
     assert torch.equal(logits(quantized, inputs, 12), expected) and len(lookups) < 4

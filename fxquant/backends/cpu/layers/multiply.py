@@ -19,8 +19,8 @@ Product = Literal["bytes", "words", "small", "small signed"]
 """The last two are for inputs that `overflows.py` has made small, and take two dwords at a time."""
 
 _UNROLL = 4
-STREAM_AHEAD = 1024
-"""A single row uses each weight once, faster than memory gives them. Asking so many bytes ahead gains 7 % on Zen 3."""
+STREAM_AHEAD = 2048
+"""A single row uses each weight once, faster than memory gives them. On Zen 3, asking less far ahead is slower."""
 
 
 def tile_rows(target: Target, product: Product) -> tuple[int, ...]:
