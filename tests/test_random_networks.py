@@ -92,6 +92,12 @@ def check_program(seed, folder):
     for _ in range(8):
         call = random_call(source, dice)
         torch.testing.assert_close(answer(prepared, call), answer(model, call), rtol=1e-4, atol=1e-4)
+    # An edit may move a stage's input anywhere between -1 and 1, however narrow it was in the calls above.
+    for offset, index in itertools.product((-2, -0.5, 0.5, 2), range(1, len(model.stages))):
+        x = (random_call(source, dice)[0] + offset).tanh()
+        with torch.no_grad():
+            for each in (prepared, model):
+                each.stages[index].net(x.clone())
     with warnings.catch_warnings(action="ignore", category=fxquant.FxQuantWarning):
         fused, unfused = fxquant.convert(prepared), fxquant.convert(prepared, graphs=False)
 
