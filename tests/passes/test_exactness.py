@@ -66,10 +66,14 @@ def test_a_pool_over_the_whole_input_takes_any_size():
 
 
 @pytest.mark.parametrize("frontend", ["symbolic", "export"])
-def test_an_einsum_with_a_weight_per_head_counts_as_float(frontend):
-    weight = nn.Parameter(torch.randn(3, 8, 8))
-    model = net(lambda m, x: torch.einsum("bhd,hde->bhe", m.a(x), m.w), a=nn.Linear(8, 8), w=weight)
-    assert fxquant.summary(converted_on(model, (torch.randn(2, 3, 8),), frontend=frontend)).int8_share == 0.5
+@pytest.mark.parametrize(("stack", "share"), [((3,), 1.0), ((2, 3), 0.5)])
+def test_an_einsum_with_a_weight_per_head_is_counted(frontend, stack, share):
+    """A stack along one axis has a kernel, and one along two has none."""
+    weight, equation = nn.Parameter(torch.randn(*stack, 8, 8)), f"bhd,{'bh'[-len(stack) :]}de->bhe"
+    model = net(lambda m, x: torch.einsum(equation, m.a(x), m.w), a=nn.Linear(8, 8), w=weight)
+    assert (
+        fxquant.summary(converted_on(model, (torch.randn(2, 3, 8),), frontend=frontend)).int8_share == share
+    )
 
 
 WRONG = {
