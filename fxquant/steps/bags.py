@@ -77,7 +77,7 @@ class EmbeddingBag(Weighted):
             return indices[0], self.weight.shape[1]
         if len(indices) != 1 or len(offsets[0]) != 1 or (self.offsets == "bounds" and offsets[0][0] == 0):
             raise self.misfit(f"indices of shape {indices} and offsets of shape {offsets[0]} are no bags")
-        return offsets[0][0] - (self.offsets == "bounds"), self.weight.shape[1]
+        return offsets[0][0] - int(self.offsets == "bounds"), self.weight.shape[1]
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         lengths = self._lengths(frame)

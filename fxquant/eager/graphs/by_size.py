@@ -18,7 +18,8 @@ from fxquant.nn.region import Region
 
 _LEAST_CALLS = 8
 _BYTES_KEPT = 8 << 20
-_PURE = (operator.add, operator.sub, operator.mul, operator.getitem, check_inputs, "to", "unsqueeze")
+_PURE = (operator.add, operator.sub, operator.mul, operator.eq, operator.getitem, torch.where, check_inputs)
+_PURE_METHODS = ("all", "to", "unsqueeze")
 
 
 def remember_by_size(model: Model) -> None:
@@ -55,7 +56,7 @@ def _is_pure(node: Node) -> bool:
     if node.op == "call_module":
         module = module_of(node)
         return isinstance(module, Region) or (type(module) is nn.Embedding and module.max_norm is None)
-    return not node.op.startswith("call") or node.target in _PURE or is_pure(node.target)
+    return not node.op.startswith("call") or node.target in _PURE + _PURE_METHODS or is_pure(node.target)
 
 
 def _remembering(compute: Callable[..., list[object]]) -> Callable[..., list[object]]:
