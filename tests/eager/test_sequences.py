@@ -28,7 +28,7 @@ from tests.support.sequences import (
     float_weights,
 )
 from tests.support.strict import no_fallback  # noqa: F401
-from tests.support.torchscript import _call
+from tests.support.torchscript import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "error::fxquant.FxQuantWarning")
 
@@ -193,7 +193,7 @@ def test_other_precisions(dtype):
 def test_a_trace_follows_its_input():
     model, draw = RECURRENT["tagger"]()
     quantized, inputs = fxquant.quantize_dynamic(model, graphs=False), draw(2, 9)
-    assert_same(_call("trace")(quantized, draw(3, 5))(*inputs), quantized(*inputs))
+    assert_same(trace(quantized, draw(3, 5))(*inputs), quantized(*inputs))
 
 
 @pytest.mark.parametrize("name", ["tagger", "packed", "cells"])
