@@ -11,6 +11,7 @@ from fxquant.backends.cpu.targets import current_target
 from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
 from fxquant.program.program import Program
+from fxquant.program.sizes import Dim
 from tests.kernels.harness import UNNAMED, Case, check, seeded
 from tests.native.conftest import segment_for
 
@@ -96,3 +97,11 @@ def test_lengths_that_disagree_are_an_error_on_a_known_plan(position, no_fallbac
     inputs[position] = call(3000)[position]
     with pytest.raises(InputError, match=r"not (fit|broadcast)"):
         executable(inputs)
+
+
+def test_an_input_that_is_only_measured_may_not_lack_that_axis():
+    step = steps.Reshape(name="fold", inputs=("x",), output="y", shape=(Dim("mask", 1), -1))
+    executable = Executable(Program(("x", "mask"), ("y",), (step,), {}), {}, "native")
+    assert executable([torch.randn(12), torch.ones(5, 3)])[0].shape == (3, 4)
+    with pytest.raises(InputError):
+        executable([torch.randn(12), torch.ones(5)])

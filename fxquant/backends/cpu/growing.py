@@ -82,7 +82,11 @@ class Growing:
                 key[position] = *shape, dtype
         for position, axes in self._only_measured:
             shape, _, dtype = key[position]
-            key[position] = len(shape), dtype, *[shape[axis] for axis in axes]
+            key[position] = (
+                len(shape),
+                dtype,
+                *[shape[axis:][:1] for axis in axes],
+            )  # planning refuses a lacking axis
         return key
 
     def words(self, inputs: Sequence[torch.Tensor]) -> list[int]:
