@@ -12,12 +12,8 @@ from torch import nn
 
 import fxquant
 from fxquant import FxQuantError
-from tests.support.checks import sqnr
+from tests.support.checks import sqnr, stored_bytes
 from tests.support.loops import Cell, Refiner
-
-
-def stored_bytes(model):
-    return sum(tensor.nbytes for tensor in model.state_dict().values())
 
 
 def weight_copies(model):

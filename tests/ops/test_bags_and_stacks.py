@@ -8,7 +8,7 @@ from torch import nn
 
 import fxquant
 from tests.io.runtimes import in_each_runtime
-from tests.support.checks import assert_matches, converted_on, rows_of, sqnr
+from tests.support.checks import assert_matches, converted_on, rows_of, sqnr, stored_bytes
 from tests.support.nets import net
 from tests.support.sequences import (
     Bags,
@@ -21,10 +21,6 @@ from tests.support.sequences import (
 from tests.support.strict import no_fallback  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::fxquant.FxQuantWarning")
-
-
-def stored_bytes(model):
-    return sum(x.nbytes for x in model.state_dict().values())
 
 
 def check_files(quantized, example, inputs, folder, least_db):

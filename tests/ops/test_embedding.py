@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
-from tests.support.checks import assert_matches, converted_on, sqnr
+from tests.support.checks import assert_matches, converted_on, sqnr, stored_bytes
 from tests.support.nets import net
 
 
@@ -13,10 +13,6 @@ def lookup(functional=False):
         return m.fc(F.embedding(i, m.table.weight) if functional else m.table(i))
 
     return net(forward, table=nn.Embedding(500, 64), fc=nn.Linear(64, 4)), (torch.randint(500, (2, 6)),)
-
-
-def stored_bytes(model):
-    return sum(tensor.nbytes for tensor in model.state_dict().values())
 
 
 @pytest.mark.parametrize("frontend", ["symbolic", "export"])

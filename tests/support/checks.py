@@ -39,3 +39,7 @@ def assert_matches(model, quantized, inputs, least_db=20):
 
 def rows_of(model):
     return {row.name: row for row in fxquant.summary(model).rows}
+
+
+def stored_bytes(model):
+    return sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -118,8 +118,9 @@ class NativeSegment:
         inputs = [tensor.data for tensor in inputs]
         if not all(map(is_in_memory, inputs)):
             return None
-        key = channels_last, (torch.get_num_threads(), *self._growing.key(inputs))
-        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, key[1][0])
+        threads = torch.get_num_threads()
+        key = channels_last, (threads, *self._growing.key(inputs))
+        schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, threads)
         return self._run(schedule, inputs, seconds, before_range) if schedule else None
 
     def repeater(self, inputs: Sequence[torch.Tensor], channels_last: bool) -> Repeater | None:

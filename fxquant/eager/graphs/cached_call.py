@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from fxquant.capture.batches import Arguments
-from fxquant.capture.half import is_half, widened
-from fxquant.capture.structure import cloned, is_literal, leaves_of, map_leaves
+from fxquant.capture.half import widened
+from fxquant.capture.structure import cloned, is_literal, leaves_of
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.modules import plain_call
 from fxquant.eager.graphs.cache_room import appended
 from fxquant.eager.graphs.cache_view import LayerForm, LayerView, PairView, changes_to
-from fxquant.eager.graphs.forms import TENSORS, Formless, Request, check_tensor
+from fxquant.eager.graphs.forms import TENSORS, Formless, Request, cast_leaves, check_tensor, half_dtypes
 from fxquant.eager.graphs.reach import Reach
 from fxquant.eager.graphs.stand_in import int8_copy
 
@@ -186,7 +186,7 @@ class CachedRequest(Request):
 
     def float_callee(self, module: nn.Module) -> nn.Module:
         callee = self.callee(module)
-        callee.dtypes = [y.dtype if is_half(y) else None for y in leaves_of(self._foreseen)]  # type: ignore[assignment]
+        callee.dtypes = half_dtypes(self._foreseen)  # type: ignore[assignment]
         return callee
 
     def example(self, arguments: Arguments) -> tuple[Arguments, Any]:
@@ -215,7 +215,7 @@ class _Layout:
 
 
 class _OnTensors(nn.Module):
-    dtypes: list[torch.dtype | None] | None = None
+    dtypes: tuple[torch.dtype | None, ...] | None = None
     """Set for a float32 copy of the block: what the leaves of its output are cast to."""
 
     def __init__(self, block: nn.Module, layout: _Layout) -> None:
@@ -241,13 +241,10 @@ class _OnTensors(nn.Module):
 
         args, kwargs = layout.call
         result = self.block(*filled(args), **{name: filled(value) for name, value in kwargs.items()})
-        if self.dtypes is None:
-            return result, *changes_to(views, whole)
-        dtypes = iter(self.dtypes)
         output = result, *changes_to(views, whole)
-        result, added, flag = map_leaves(
-            output, lambda y: y if (dtype := next(dtypes)) is None else y.to(dtype)
-        )
+        if self.dtypes is None:
+            return output
+        result, added, flag = cast_leaves(output, self.dtypes)
         # Appending casts by itself.
         pairs = zip(layout.layers, output[1], added, strict=True)
         return result, [wide if form.is_filled else cast for form, wide, cast in pairs], flag

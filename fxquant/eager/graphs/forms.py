@@ -1,6 +1,6 @@
 """The form of a call: all that a graph may assume of its arguments, apart from what the graph checks itself."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -63,7 +63,18 @@ class Request:
     def output_dtypes(self, module: nn.Module, result: Any) -> tuple[torch.dtype | None, ...]:
         """`Fused.dtypes`."""
         is_cast = any(map(is_half, (*leaves_of(self.arguments), *leaves_of(result), *module.parameters())))
-        return tuple(y.dtype if is_half(y) else None for y in leaves_of(result)) if is_cast else ()
+        return half_dtypes(result) if is_cast else ()
+
+
+def half_dtypes(output: Any) -> tuple[torch.dtype | None, ...]:
+    """For each leaf, its dtype if that is a half one."""
+    return tuple(y.dtype if is_half(y) else None for y in leaves_of(output))
+
+
+def cast_leaves(output: Any, dtypes: Iterable[torch.dtype | None]) -> Any:
+    """A float32 `output` in the `half_dtypes` of the model's own."""
+    wanted = iter(dtypes)
+    return map_leaves(output, lambda y: y if (dtype := next(wanted)) is None else y.to(dtype))
 
 
 def check_tensor(value: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from fxquant.capture.conditions import Condition, Expected, check_inputs
 from fxquant.capture.half import widened
 from fxquant.capture.structure import map_leaves
 from fxquant.eager.graphs.by_size import remember_by_size
+from fxquant.eager.graphs.forms import cast_leaves
 from fxquant.eager.graphs.templates import Likeness
 from fxquant.graph.edits import module_of, respell
 from fxquant.graph.model import Model
@@ -32,8 +33,7 @@ class Fused:
         forward = self.graph if "forward" in vars(self.graph) else self._forward  # `profile` sets one
         if not self.dtypes:
             return forward(*args, **kwargs)
-        output, dtypes = forward(*map_leaves(args, widened), **map_leaves(kwargs, widened)), iter(self.dtypes)
-        return map_leaves(output, lambda y: y if (dtype := next(dtypes)) is None else y.to(dtype))
+        return cast_leaves(forward(*map_leaves(args, widened), **map_leaves(kwargs, widened)), self.dtypes)
 
     @functools.cached_property
     def _forward(self) -> Callable[..., Any]:

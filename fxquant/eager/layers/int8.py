@@ -158,9 +158,8 @@ class Int8Layer(Quantizer):
             executable, is_own = untraced(self._executable, use.form, use.geometry, bias)
             (y,) = library.run(executable, [x if is_lookup else x.float()])
             if is_lookup and "gain" in buffer_table(self):
-                y *= buffer_table(self)[
-                    "gain"
-                ]  # the table is also a linear, whose columns were divided by it
+                # The table is also a linear, whose columns were divided by the gain.
+                y *= buffer_table(self)["gain"]
             if bias is not None and not is_own:
                 y += bias.detach().reshape(*bias.shape, *[1] * len(use.geometry.stride))
             dtype = use.weight.dtype if is_lookup else result_dtype(x)

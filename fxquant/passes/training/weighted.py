@@ -31,9 +31,8 @@ def insert_weight_roundings(model: Model, schemes: Mapping[str, Scheme]) -> None
             rounding = WeightRounding(row_fake_quantizer(schemes[call.node.name].weight), axes).to(
                 weight.device
             )
-            rounding(
-                weight
-            )  # gives the per-channel buffers their shapes before DDP or a checkpoint sees them
+            # This gives the per-channel buffers their shapes before DDP or a checkpoint sees them.
+            rounding(weight)
             if isinstance(place, str):
                 own[place] = rounding
                 continue

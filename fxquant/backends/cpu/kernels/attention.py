@@ -11,7 +11,7 @@ from fxquant.backends.cpu.codegen import F32, I64, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.float_product import TILE_ROWS, float_product, panel_width
-from fxquant.backends.cpu.kernels.operands import Operand, readable, writable
+from fxquant.backends.cpu.kernels.operands import Operand, readable, token_major, writable
 from fxquant.backends.cpu.kernels.softmax import Mask, softmax_row
 from fxquant.backends.cpu.layers.algorithm import odd_lines, scratch_layout, scratch_parts
 from fxquant.backends.cpu.memory import View, ceil_div, round_up
@@ -134,10 +134,7 @@ class AttentionKernel(StepKernel[Attention]):
         name, shape = self.step.output, plan.shapes[self.step.output]
         inputs = [readable(plan, source, -1) for source in self.step.inputs[:3]]
         if len(shape) == 4 and plan.gain_axis(name) in (None, -1):
-            # With the heads of a token side by side, the usual transpose and reshape afterwards are free.
-            batch, heads, queries, features = shape
-            memory = plan.temporary((batch, queries, heads, features), -1, 1 if name in plan.formats else 4)
-            self._launch(plan, [*inputs, Operand(name, plan.alias(name, memory.permuted((0, 2, 1, 3))))])
+            self._launch(plan, [*inputs, token_major(plan, name)])
         else:
             with writable(plan, name, -1) as output:
                 self._launch(plan, [*inputs, output])

@@ -8,7 +8,14 @@ from fxquant.backends.cpu.codegen import F32, I8, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored, load_widened
 from fxquant.backends.cpu.growing import bound_of, layout_words
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, as_float, readable, wide_vectors
+from fxquant.backends.cpu.kernels.operands import (
+    FLOAT,
+    Operand,
+    as_float,
+    readable,
+    token_major,
+    wide_vectors,
+)
 from fxquant.backends.cpu.kernels.softmax import Mask, softmax_row
 from fxquant.backends.cpu.layers.algorithm import scratch_layout, scratch_parts
 from fxquant.backends.cpu.memory import LINE, View
@@ -150,9 +157,7 @@ class CachedAttentionKernel(StepKernel[CachedAttention]):
         step, name = self.step, self.step.output
         batch, heads, queries, features = plan.shapes[name]
         cached = [self._floats(plan, name) for name in step.inputs[1:3]]
-        # With the heads of a token side by side, the usual transpose and reshape afterwards are free.
-        memory = plan.temporary((batch, queries, heads, features), -1, 1 if name in plan.formats else 4)
-        y = Operand(name, plan.alias(name, memory.permuted((0, 2, 1, 3))))
+        y = token_major(plan, name)
         operands = {"query": readable(plan, step.inputs[0], -1), "y": y}
         for role, new in zip(("new_keys", "new_values"), step.inputs[3:5] * step.appends, strict=False):
             operands[role] = Operand(FLOAT, self._floats(plan, new))

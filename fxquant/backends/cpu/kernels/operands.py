@@ -82,6 +82,14 @@ def float_rows(
     return copy
 
 
+def token_major(plan: LaunchPlan, name: str) -> Operand:
+    """Where to write attention's result. With the heads of a token side by side, the usual transpose and reshape
+    afterwards are free."""
+    batch, heads, queries, features = plan.shapes[name]
+    memory = plan.temporary((batch, queries, heads, features), -1, 1 if name in plan.formats else 4)
+    return Operand(name, plan.alias(name, memory.permuted((0, 2, 1, 3))))
+
+
 @contextmanager
 def writable(
     plan: LaunchPlan, name: str, axis: int, gain_allowed: bool = True, over: Sequence[View] = ()
