@@ -41,7 +41,7 @@ def step_times(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=list(RECIPES))
-    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--batch", type=int)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--top", type=int, default=25)
     add_workload_options(parser)
@@ -50,8 +50,9 @@ def main() -> None:
     torch.set_grad_enabled(False)
     for name in options.models:
         workload = Workload(name, options.cache, options.data)
-        model = engines.load("fxquant", workload, options.batch, options.threads)
-        inputs = workload.inputs(options.batch)
+        batch = options.batch or workload.recipe.batch
+        model = engines.load("fxquant", workload, batch, options.threads)
+        inputs = workload.inputs(batch)
         totals = sorted(step_times(model, inputs, options.rounds).items(), key=lambda item: -item[1][1])
         whole = min(timing.seconds(lambda: model(*inputs)) for _ in range(options.rounds))  # noqa: B023
         regions = sum(isinstance(module, Region) for module in model.modules())

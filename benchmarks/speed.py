@@ -12,9 +12,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import engines, machine, timing
-from benchmarks.models import FAMILIES, MAIN, RECIPES, Workload
-
-GROUPS = {"main": list(MAIN), "families": list(FAMILIES)}
+from benchmarks.models import GROUPS, RECIPES, Workload
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +31,12 @@ def sqnr(expected: torch.Tensor, actual: torch.Tensor) -> float:
 
 def measure(workload: Workload, options: argparse.Namespace) -> dict:
     """Each engine's milliseconds and SQNR. A peer that cannot take the model is reported and left out."""
-    inputs, expected = workload.inputs(options.batch), workload.expected(options.batch)
+    batch = options.batch or workload.recipe.batch
+    inputs, expected = workload.inputs(batch), workload.expected(batch)
     calls, quality = {}, {}
     for name in options.engines:
         try:
-            calls[name] = functools.partial(
-                engines.load(name, workload, options.batch, options.threads), *inputs
-            )
+            calls[name] = functools.partial(engines.load(name, workload, batch, options.threads), *inputs)
             quality[name] = sqnr(expected, calls[name]())
         except Exception as error:
             if name == "fxquant":
@@ -50,7 +47,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict:
     results = {
         name: {"ms": 1e3 * seconds, "sqnr": min(quality[name], 999)} for name, seconds in times.items()
     }
-    return {"macs": workload.macs * options.batch, "engines": results}
+    return {"macs": workload.macs * batch, "engines": results}
 
 
 def lead(results: dict[str, dict]) -> float | None:
@@ -69,7 +66,11 @@ def table(report: dict) -> str:
         for name in names:
             result = results.get(name)
             quality = f" ({result['sqnr']:.0f} dB)" if result and name != "float" else ""
-            cells.append(f"{result['ms']:.{1 if result['ms'] >= 10 else 2}f}{quality}" if result else "fails")
+            cells.append(
+                f"{result['ms']:.{1 + (result['ms'] < 10) + (result['ms'] < 0.1)}f}{quality}"
+                if result
+                else "fails"
+            )
         if (ratio := lead(results)) is not None:
             leads.append(ratio)
             cells += [f"{ratio:.2f}x", f"{1e3 * row['macs'] / results['fxquant']['ms'] / report['peak']:.0%}"]
@@ -87,9 +88,9 @@ def table(report: dict) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["main"], choices=[*GROUPS, *RECIPES])
+    parser.add_argument("--models", nargs="+", default=["main", "kinds"], choices=[*GROUPS, *RECIPES])
     parser.add_argument("--engines", nargs="+", default=list(engines.ENGINES), choices=list(engines.ENGINES))
-    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--batch", type=int, help="by default the workload's own, mostly 1")
     parser.add_argument("--rounds", type=int, default=9, help="0 only builds the engines")
     parser.add_argument("--json", type=Path, help="where to write the results, for benchmarks.chart")
     add_workload_options(parser)
@@ -104,7 +105,7 @@ def main() -> None:
         models[name] = measure(Workload(name, options.cache, options.data), options)
     if options.rounds:
         report = {"machine": machine.describe(), "peak": machine.int8_peak(options.threads), "models": models}
-        report |= {"batch": options.batch, "threads": options.threads}
+        report |= {"batch": options.batch or "default", "threads": options.threads}
         print(table(report))
         if options.json:
             options.json.write_text(json.dumps(report, indent=1))

@@ -7,4 +7,6 @@ from benchmarks.models import Workload
 
 
 def load(workload: Workload, batch: int, threads: int) -> Runner:
-    return workload.model().to(memory_format=torch.channels_last)
+    model = workload.model()
+    volumes = any(parameter.dim() == 5 for parameter in model.parameters())
+    return model.to(memory_format=torch.channels_last_3d if volumes else torch.channels_last)

@@ -14,9 +14,7 @@ from benchmarks.models import Workload
 def _source_digest() -> str:
     """Changes with any code that decides what a converted model holds. Kernels are generated afresh."""
     files = [
-        file
-        for file in sorted(Path(fxquant.__file__).parent.rglob("*.py"))
-        if "native" not in file.parts[-3:-1]
+        file for file in sorted(Path(fxquant.__file__).parent.rglob("*.py")) if "cpu" not in file.parts[-3:-1]
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
