@@ -100,6 +100,7 @@ class LayerNorm(KernelOp):
 @register_op
 class GroupNorm(KernelOp):
     name = "group_norm"
+    fuses_activation = True
     spellings = (
         Spelling(
             (nn.GroupNorm, F.group_norm, torch.group_norm, aten.group_norm),
