@@ -101,13 +101,19 @@ def deinterleave(k: Builder, conversion: Conversion, planes: int) -> None:
 
 
 def transpose(k: Builder, conversion: Conversion) -> None:
-    """For a source whose rows are contiguous, in square tiles."""
+    """For a source whose rows are contiguous, in square tiles.
+
+    Lines that lie far apart often share a set of the cache, and only a tile's worth of them stay there. So
+    tiles follow one another along the lines of whichever tensor has them further apart.
+    """
     (source, destination), side = conversion.operands(k), min(k.lanes, 8)
+    down = k.integer("x_stride") > k.integer("y_pitch")
     with (
         _blocks(k) as (x, y, first, rows, columns),
-        k.loop(0, rows, side) as row,
-        k.loop(0, columns, side) as column,
+        k.loop(0, k.where(down, columns, rows), side) as outer,
+        k.loop(0, k.where(down, rows, columns), side) as inner,
     ):
+        row, column = k.where(down, inner, outer), k.where(down, outer, inner)
         height, width = k.minimum(rows - row, side), k.minimum(columns - column, side)
         corner = x + row * source.itemsize + column * k.integer("x_stride")
         tile = k.stack(side * side * source.itemsize)
