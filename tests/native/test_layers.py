@@ -170,6 +170,42 @@ def test_depthwise(check, kernel, stride, dilation):
     assert kernel_of(check(program, constants, *resized(x, (1, 83, 1, 1), (1, 83, 40, 131)))) == "depthwise"
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "mode"),
+    [
+        ((5, 5, 5), 1, 1, "static"),
+        ((2, 3, 3), 2, 2, "dynamic"),
+        ((13, 31), 1, 1, "static"),
+        ((67,), 2, 3, "static"),
+    ],
+)
+def test_large_depthwise(check, kernel, stride, dilation, mode):
+    size = [taps * dilation + 3 for taps in kernel]
+    fields = {"groups": 37, "mode": mode, "output": "float"}
+    case = conv_case((37, 1, *kernel), (2, 37, *size[:-1], size[-1] + 60), stride, dilation, 2, **fields)
+    assert kernel_of(check(*case)).startswith("depthwise")
+
+
+def test_winograd_in_three_axes(check, winograd_always):
+    geometry = {"stride": (2,) * 3, "dilation": (1,) * 3, "padding": (1,) * 3, "output_padding": (1, 0, 0)}
+    program, constants, x = conv_case((20, 19, 3, 3, 3), (2, 19, 30, 9, 10), padding=1)
+    cases = [
+        (program, constants, *resized(x, (19, 1, 1, 1), (3, 19, 2, 5, 17))),
+        conv_case((70, 64, 3, 3, 3), (2, 64, 5, 8, 8), mode="dynamic", output="float"),
+        conv_case((20, 19, 1, 3, 3), (2, 19, 3, 9, 10), padding=1, residual="uint8"),
+        layer_case(ConvTranspose, (16, 64, 4, 4, 4), (1, 16, 3, 9, 5), **geometry),
+    ]
+    for case in cases:
+        assert kernel_of(check(*case)).startswith("winograd")
+
+
+@pytest.mark.parametrize(("inputs", "stride", "dilation"), [(1, 1, 1), (3, 2, 2)])
+def test_few_channels_in_three_axes(check, inputs, stride, dilation):
+    program, constants, x = conv_case((20, inputs, 3, 3, 3), (2, inputs, 5, 6, 20), stride, dilation, 2)
+    calls = resized(x, (inputs, 1, 1, 1), (1, inputs, 2, 40, 33))
+    assert kernel_of(check(program, constants, *calls)) == "boxed"
+
+
 @pytest.mark.parametrize("zero_point", [0, 20, 90, 255])
 @pytest.mark.parametrize(("kernel", "inputs"), [(1, 67), (3, 22)])
 def test_small_inputs_with_peaks(check, zero_point, kernel, inputs):

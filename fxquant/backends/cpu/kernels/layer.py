@@ -79,11 +79,11 @@ class LayerKernel(BaseLayerKernel):
 
     def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, output: Triple) -> Algorithm:
         windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
-        if self.rank < 3 and Depthwise.takes(filter):
+        if Depthwise.takes(filter):
             return Depthwise(filter, self.resources, self._zero_point, windows)
-        if self.rank < 3 and (forms := best_forms(filter, batch, windows, self.resources.target)):
+        if forms := best_forms(filter, batch, windows, self.resources.target):
             return Winograd(filter, self.resources, self._zero_point, forms)
-        if self.rank < 3 and Boxed.takes(filter, windows, self.resources.target):
+        if Boxed.takes(filter, windows, self.resources.target):
             return Boxed(filter, self.resources, self._zero_point)
         return Direct(filter, self.resources, self._zero_point, epilogue_code.variant.prefetches)
 

@@ -2,7 +2,8 @@
 
 A rectangle of one group's input is staged once, with its padding. Its lines are sorted by their remainder of
 the stride, so that windows start at even distances throughout and make up the rows of one matrix. The
-windows that straddle two lines are computed too, and dropped.
+windows that straddle two lines are computed too, and dropped. A kernel with depth has one such rectangle for
+each of its planes.
 """
 
 from typing import Any
@@ -14,7 +15,15 @@ from fxquant.backends.cpu.codegen import I8, I64, PTR, Builder, Value
 from fxquant.backends.cpu.layers.algorithm import Algorithm, joined_groups, scratch_layout, scratch_parts
 from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
 from fxquant.backends.cpu.layers.multiply import multiply_listed, pack_panels
-from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, per_axis
+from fxquant.backends.cpu.layers.problem import (
+    BLOCK,
+    Filter,
+    Sizes,
+    Triple,
+    input_depth,
+    output_plane,
+    per_axis,
+)
 from fxquant.backends.cpu.layers.staging import as_operand, padding_byte
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -49,7 +58,7 @@ def stage_line(k: Builder, itemsize: int, width: int, adjacent: bool) -> None:
 
 
 def boxed(k: Builder) -> None:
-    """A task is one group for a rectangle of windows."""
+    """A task is one group for a rectangle of windows, at one depth."""
     box, places, sums = scratch_parts(k, "box places sums")
     outputs, dwords, per_line, line_stride = k.integers("outputs dwords per_line line_stride")
     panel_channels, block = len(k.target.tile_rows) * k.lanes, BLOCK * k.lanes
@@ -59,12 +68,13 @@ def boxed(k: Builder) -> None:
     listed = scratch_tag(k)
     with k.tasks() as task:
         rectangle, group = k.unravel(task, k.integer("groups"))
-        sample, *indices = k.unravel(rectangle, *k.integers("row_bands column_bands"))
+        sample, d, *indices = k.unravel(rectangle, *k.integers("windows_d row_bands column_bands"))
         origin = [indices[axis] * extents[axis] for axis in (0, 1)]
         counts = [k.minimum(extents[axis], windows[axis] - origin[axis]) for axis in (0, 1)]
         with k.when(k.load(I64, listed).differs(rectangle + 1)), k.loop(0, counts[0]) as row:
             k.store(rectangle + 1, listed)
-            pixel = (sample * output[0] + first[0] + (origin[0] + row) * step[0]) * output[1] + first[1]
+            h = output_plane(k, sample, d) * output[0] + first[0] + (origin[0] + row) * step[0]
+            pixel = h * output[1] + first[1]
             grid = grid_of(k, sample)
             with k.loop(0, per_line) as column:
                 place = k.where(column < counts[1], pixel + (origin[1] + column) * step[1], -1)
@@ -73,11 +83,13 @@ def boxed(k: Builder) -> None:
         top, left = (origin[axis] * stride[axis] + start[axis] for axis in (0, 1))
         width, lines = per_line * stride[1], (counts[0] - 1) * stride[0] + k.integer("reach")
         begin, inputs = k.clamp(-left, 0, width), k.pointer("x") + group * k.integer("channels")
-        with k.loop(0, stride[0]) as remainder:
-            target = k.variable(box + remainder * k.integer("plane_stride"))
+        with k.loop(0, k.integer("kernel_d")) as tap, k.loop(0, stride[0]) as remainder:
+            target = k.variable(box + (tap * stride[0] + remainder) * k.integer("plane_stride"))
+            plane, depth = input_depth(k, d, tap), k.integer("input_d")
+            first_line, height = (sample * depth + plane) * size[0], k.where(plane.within(depth), size[0], 0)
             with k.loop(remainder, lines, stride[0]) as line:
-                source = inputs + ((sample * size[0] + top + line) * size[1] + left) * k.integer("x_pitch")
-                end = k.where((top + line).within(size[0]), k.clamp(size[1] - left, begin, width), begin)
+                source = inputs + ((first_line + top + line) * size[1] + left) * k.integer("x_pitch")
+                end = k.where((top + line).within(height), k.clamp(size[1] - left, begin, width), begin)
                 k.routine("stage_line")(target.value, width, source, begin, end, sample)
                 target.value += line_stride
 
@@ -99,8 +111,8 @@ class Boxed(Algorithm):
 
     @staticmethod
     def takes(filter: Filter, windows: Triple, target: Target) -> bool:
-        outputs, inputs, depth, height, width = filter.weights.shape
-        if depth > 1 or height * width == 1 or filter.weights.dtype != torch.int8:
+        outputs, inputs, _, height, width = filter.weights.shape
+        if height * width == 1 or filter.weights.dtype != torch.int8:
             return False
         vectors = ceil_div(outputs // filter.groups, target.lanes)
         most = BLOCK if target.byte_products else 3 if filter.groups > 1 else 2
@@ -117,17 +129,19 @@ class Boxed(Algorithm):
         self.itemsize = 1 if target.byte_products else 2
         weights, self.groups = joined_groups(filter, target.lanes)
         self.group_channels, self.channels = len(weights) // self.groups, weights.shape[1]
-        self.stride, (height, width), gaps = filter.stride[1:], filter.kernel[1:], filter.dilation[1:]
+        self.stride, (planes, height, width), gaps = filter.stride[1:], filter.kernel, filter.dilation[1:]
+        self.planes = planes * self.stride[0]
         self.reach = (height - 1) * gaps[0] + 1, (width - 1) * gaps[1] + 1
         # A run is taps that lie side by side. It is padded to whole dwords, with weights of zero.
         span, depth = width if gaps[1] == 1 else 1, 4 // self.itemsize
-        runs = weights[:, :, 0].permute(0, 2, 3, 1).reshape(len(weights), -1, span * self.channels)
+        runs = weights.permute(0, 2, 3, 4, 1).reshape(len(weights), -1, span * self.channels)
         runs = F.pad(runs, (0, -runs.shape[-1] % depth)).to(torch.int8 if self.itemsize == 1 else torch.int16)
         run_dwords = runs.shape[-1] // depth
         self.unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if run_dwords % n == 0)
         self.pieces = [
-            (*divmod(h * gaps[0], self.stride[0]), w * gaps[1] * self.channels * self.itemsize + 4 * dword)
-            for h in range(height)
+            (line, d * self.stride[0] + remainder, w * gaps[1] * self.channels * self.itemsize + 4 * dword)
+            for d in range(planes)
+            for line, remainder in (divmod(h * gaps[0], self.stride[0]) for h in range(height))
             for w in range(0, width, span)
             for dword in range(0, run_dwords, self.unrolled)
         ]
@@ -139,11 +153,11 @@ class Boxed(Algorithm):
         self._routine = resources.routine(boxed).partial(self.arguments)
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
-        (_, height, width), vector = sizes.windows, 4 * self.target.lanes
+        (depth, height, width), vector = sizes.windows, 4 * self.target.lanes
         column_bands = ceil_div(width, _MOST_COLUMNS)
         columns = ceil_div(width, column_bands)
         per_line = columns - 1 + ceil_div(self.reach[1], self.stride[1])
-        others = sizes.batch * column_bands * self.groups
+        others = sizes.batch * depth * column_bands * self.groups
         wanted = max(ceil_div(height * per_line, _BOX_WINDOWS), ceil_div(4 * (plan.threads - 1), others))
         rows = ceil_div(height, wanted)
         line_stride = per_line * self.pitch
@@ -152,7 +166,7 @@ class Boxed(Algorithm):
         layout = scratch_layout(
             places=rows * per_line * PLACE,
             sums=_ROWS_AT_ONCE * BLOCK * vector,
-            box=self.stride[0] * plane_stride + 8 * self.pitch,
+            box=self.planes * plane_stride + 8 * self.pitch,
         )
         offsets = [line * line_stride + plane * plane_stride + within for line, plane, within in self.pieces]
         listed = {"pitch": self.pitch, "offsets": offsets, "pieces": len(offsets)}

@@ -1,4 +1,8 @@
-"""Depthwise convs of one or two spatial axes. Lanes are channels; a dot product runs down a column of taps."""
+"""Depthwise convs. Lanes are channels.
+
+The kernel is cut into *runs*, each a few taps along w. A dot product takes one tap from each of two or four runs, so
+its operand is interleaved once and then serves every window of a tile that has a tap there.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,46 +12,81 @@ import torch.nn.functional as F
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.layers.algorithm import Algorithm, scratch_layout, scratch_parts
 from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
-from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, Triple, block_channels, per_axis
+from fxquant.backends.cpu.layers.problem import (
+    BLOCK,
+    Filter,
+    Sizes,
+    Triple,
+    block_channels,
+    input_depth,
+    output_plane,
+    per_axis,
+)
 from fxquant.backends.cpu.layers.staging import operand_shift, padding_byte
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
+from fxquant.backends.cpu.targets import Target
 
-_WIDEST_KERNEL = 64
 _BOX_BYTES = 20 << 10
 _MOST_COLUMNS = 56
 
 
 class Shape(NamedTuple):
-    """What is unrolled: `tile` windows along w, and their taps."""
+    """What is unrolled: `tile` windows along w, and the `width` taps of a run."""
 
-    height: int
+    runs: int
     width: int
     stride: int
     dilation: int
     tile: int
     itemsize: int
 
+    @property
+    def columns(self) -> list[int]:
+        """The pixels that a tile reads of one run."""
+        windows, taps = range(self.tile), range(self.width)
+        return sorted({window * self.stride + tap * self.dilation for window in windows for tap in taps})
+
+
+def _best_shape(filter: Filter, windows: Triple, target: Target) -> Shape:
+    """Long runs share more of their operands, but their weights must stay in registers beside the tile's sums."""
+    (depth, height, width), itemsize = filter.kernel, 1 if target.byte_products else 2
+    tile = min((7, 8), key=lambda tile: round_up(windows[2], tile))
+
+    def instructions(shape: Shape) -> int:
+        dots = ceil_div(shape.runs, 4 // itemsize)
+        interleaving = (2 * shape.runs - dots) * len(shape.columns)
+        return interleaving + dots * shape.width * tile * itemsize  # A product of int16 takes two.
+
+    # The tiles of matrix products fill three quarters of the registers: 12 of 16, or 24 of 32.
+    longest = target.tile_rows[-1] * len(target.tile_rows) - 7
+    shapes = (
+        Shape(
+            depth * height * ceil_div(width, taps), taps, filter.stride[2], filter.dilation[2], tile, itemsize
+        )
+        for taps in range(min(width, longest), 0, -1)
+    )
+    return min(shapes, key=instructions)
+
 
 def sum_line(k: Builder, shape: Shape) -> None:
     """Sums `count` windows of a staged line, rounded up to whole tiles, for `vectors` vectors of a block."""
     line, count, vectors, weights, initial, sums = k.parameters(PTR, I64, I64, PTR, PTR, PTR)
-    depth, down = 4 // shape.itemsize, k.integer("tap_stride")
+    depth, offsets = 4 // shape.itemsize, k.table("run_offsets")
     vector, operand = I32.x(k.lanes), (I8 if shape.itemsize == 1 else I16).x(depth * k.lanes)
     pixel_bytes, group_bytes = BLOCK * k.lanes, shape.width * vector.size
     windows, taps = range(shape.tile), range(shape.width)
-    columns = sorted({window * shape.stride + tap * shape.dilation for window in windows for tap in taps})
 
     with k.loop(0, vectors) as column, k.loop(0, count, shape.tile) as first:
         corner = line + first * (shape.stride * pixel_bytes) + column * k.lanes
-        own = weights + column * (ceil_div(shape.height, depth) * group_bytes)
+        own = weights + column * (ceil_div(shape.runs, depth) * group_bytes)
         totals = [k.variable(k.load(vector, initial + column * vector.size)) for _ in windows]
 
-        def add_rows(group: Value | int, rows: int) -> None:
-            starts = [k.pinned(corner + (group * depth + row) * down) for row in range(rows)]
+        def add_runs(group: Value | int, runs: int) -> None:
+            starts = [k.pinned(corner + offsets(group * depth + run)) for run in range(runs)]
             factors = [k.load(operand, own + group * group_bytes + tap * vector.size) for tap in taps]
-            for position in columns:
+            for position in shape.columns:
                 pointers = [start + position * pixel_bytes for start in starts]
                 inputs = k.target.interleave(k, pointers, shape.itemsize).view(operand)
                 for window, total in enumerate(totals):
@@ -55,27 +94,30 @@ def sum_line(k: Builder, shape: Shape) -> None:
                     if tap in taps and not between:
                         total.value = k.pinned(k.target.dot(k, total.value, inputs, factors[tap]))
 
-        with k.loop(0, shape.height // depth) as group:
-            add_rows(group, depth)
-        if shape.height % depth:
-            add_rows(shape.height // depth, shape.height % depth)
+        with k.loop(0, shape.runs // depth) as group:
+            add_runs(group, depth)
+        if shape.runs % depth:
+            add_runs(shape.runs // depth, shape.runs % depth)
         target = sums + (first * BLOCK + column) * vector.size
         for window, total in enumerate(totals):
             k.store(total.value, target + window * BLOCK * vector.size)
 
 
 def _stage_box(
-    k: Builder, sample: Value, channel: Value, corner: list[Value], extent: list[Value], box: Value
+    k: Builder, sample: Value, channel: Value, d: Value, corner: list[Value], extent: list[Value], box: Value
 ) -> None:
-    """Copies one block of channels of a rectangle of the input, with its padding."""
-    pixel, x_pitch, (_, height, width) = I8.x(BLOCK * k.lanes), k.integer("x_pitch"), per_axis(k, "input")
+    """Copies one block of channels of a rectangle of the input at depth `d`, with its padding."""
+    pixel, x_pitch = I8.x(BLOCK * k.lanes), k.integer("x_pitch")
+    depth, height, width = per_axis(k, "input")
     flip = -operand_shift(k.target, 1)
     zero = padding_byte(k, sample).splat(pixel.lanes) ^ flip
     with k.loop(0, extent[0]) as row:
         h, line = corner[0] + row, box + row * k.integer("line_stride")
-        source = k.pointer("x") + channel + ((sample * height + h) * width + corner[1]) * x_pitch
+        source = (
+            k.pointer("x") + channel + (((sample * depth + d) * height + h) * width + corner[1]) * x_pitch
+        )
         begin = k.clamp(-corner[1], 0, extent[1])
-        end = k.where(h.within(height), k.clamp(width - corner[1], begin, extent[1]), begin)
+        end = k.where(d.within(depth) & h.within(height), k.clamp(width - corner[1], begin, extent[1]), begin)
         for start, stop, present in ((0, begin, False), (begin, end, True), (end, extent[1], False)):
             with k.loop(start, stop) as column:
                 stored = k.load(pixel, source + column * x_pitch) ^ flip if present else zero
@@ -83,29 +125,31 @@ def _stage_box(
 
 
 def depthwise(k: Builder) -> None:
-    """A task is one block of channels for a rectangle of windows."""
+    """A task is one block of channels for a rectangle of windows, at one depth."""
     box, places, sums = scratch_parts(k, "box places sums")
     channels, block, extents = k.integer("channels"), BLOCK * k.lanes, k.integers("rows columns")
     kinds = "windows", "output", "stride", "start", "first", "step", "kernel", "dilation"
     windows, output, stride, start, first, step, kernel, gap = (per_axis(k, kind)[1:] for kind in kinds)
     with k.tasks() as task:
-        sample, *indices, index = k.unravel(task, *k.integers("row_bands column_bands blocks"))
+        sample, d, *indices, index = k.unravel(task, *k.integers("windows_d row_bands column_bands blocks"))
         channel, origin = index * block, [indices[axis] * extents[axis] for axis in (0, 1)]
         counts = [k.minimum(extents[axis], windows[axis] - origin[axis]) for axis in (0, 1)]
         corner = [origin[axis] * stride[axis] + start[axis] for axis in (0, 1)]
         extent = [(counts[axis] - 1) * stride[axis] + (kernel[axis] - 1) * gap[axis] + 1 for axis in (0, 1)]
-        _stage_box(k, sample, channel, corner, extent, box)
+        with k.loop(0, k.integer("kernel_d"), at_least_once=True) as tap:
+            plane = box + tap * k.integer("plane_stride")
+            _stage_box(k, sample, channel, input_depth(k, d, tap), corner, extent, plane)
 
         vectors = k.minimum((channels - channel + k.lanes - 1) // k.lanes, BLOCK)
         weights = k.pointer("weights") + channel * k.integer("channel_bytes")
         initial = k.pointer("initial") + channel * 4
-        grid = grid_of(k, sample)
+        grid, plane = grid_of(k, sample), output_plane(k, sample, d)
         epilogue, pending = k.routine_if(channel + block >= channels, "epilogue"), k.variable(0)
         with k.loop(0, counts[0]) as row:
             line = box + row * stride[0] * k.integer("line_stride")
             target = sums + pending.value * (4 * block)
             k.routine("sum_line")(line, counts[1], vectors, weights, initial, target)
-            pixel = (sample * output[0] + first[0] + (origin[0] + row) * step[0]) * output[1] + first[1]
+            pixel = (plane * output[0] + first[0] + (origin[0] + row) * step[0]) * output[1] + first[1]
             with k.loop(0, counts[1]) as column:
                 set_place(k, places, pending.value + column, pixel + (origin[1] + column) * step[1], grid)
             pending.value += counts[1]
@@ -119,25 +163,29 @@ class Depthwise(Algorithm):
 
     @staticmethod
     def takes(filter: Filter) -> bool:
-        outputs, inputs, depth, _, width = filter.weights.shape
-        plain = inputs == depth == 1 and filter.weights.dtype == torch.int8
-        return plain and outputs == filter.groups > 1 and width <= _WIDEST_KERNEL
+        outputs, inputs = filter.weights.shape[:2]
+        return inputs == 1 and outputs == filter.groups > 1 and filter.weights.dtype == torch.int8
 
     def __init__(self, filter: Filter, resources: Resources, zero_point: int | None, windows: Triple) -> None:
         super().__init__(filter, resources)
-        lanes, itemsize = self.target.lanes, 1 if self.target.byte_products else 2
-        (_, height, width), depth = filter.kernel, 4 // itemsize
-        tile = min((7, 8), key=lambda tile: round_up(windows[2], tile))
-        self.shape = Shape(height, width, filter.stride[2], filter.dilation[2], tile, itemsize)
-        self.stride, self.gap = filter.stride[1], filter.dilation[1]
+        shape = self.shape = _best_shape(filter, windows, self.target)
+        lanes, itemsize, depth = self.target.lanes, shape.itemsize, 4 // shape.itemsize
+        self.kernel, self.stride, self.gap = filter.kernel, filter.stride[1], filter.dilation[1]
         self.blocks = ceil_div(self.group_channels, block_channels(self.target))
-        taps = F.pad(filter.weights[:, 0, 0], (0, 0, 0, -height % depth, 0, -self.group_channels % lanes))
-        packed = taps.reshape(len(taps) // lanes, lanes, -1, depth, width).permute(0, 2, 4, 1, 3)
+        runs = F.pad(filter.weights, (0, -self.kernel[2] % shape.width)).reshape(-1, shape.runs, shape.width)
+        runs = F.pad(runs, (0, 0, 0, -shape.runs % depth, 0, -self.group_channels % lanes))
+        packed = runs.reshape(len(runs) // lanes, lanes, -1, depth, shape.width).permute(0, 2, 4, 1, 3)
+        self._runs = [
+            (d, h * self.gap, w * shape.dilation * block_channels(self.target))
+            for d in range(self.kernel[0])
+            for h in range(self.kernel[1])
+            for w in range(0, self.kernel[2], shape.width)
+        ]
         initial = self.initial_sums(zero_point, operand_shift(self.target, itemsize))
         self.arguments |= {
             "weights": resources.constant(packed.to(torch.int8 if itemsize == 1 else torch.int16)),
             "initial": resources.constant(initial),
-            "channel_bytes": 4 * ceil_div(height, depth) * width,
+            "channel_bytes": 4 * ceil_div(shape.runs, depth) * shape.width,
             "channels": self.group_channels,
             "blocks": self.blocks,
         }
@@ -145,23 +193,28 @@ class Depthwise(Algorithm):
         self._sum_line = resources.routine(sum_line, self.shape)
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
-        shape, block, (_, height, width) = self.shape, block_channels(self.target), sizes.windows
+        shape, block, (depth, height, width) = self.shape, block_channels(self.target), sizes.windows
         column_bands = ceil_div(width, _MOST_COLUMNS // shape.stride or 1)
         columns = round_up(ceil_div(width, column_bands), shape.tile)
-        line_stride = ((columns - 1) * shape.stride + (shape.width - 1) * shape.dilation + 1) * block
-        halo = (shape.height - 1) * self.gap + 1 - self.stride
-        most = max((_BOX_BYTES // line_stride - halo) // self.stride, 2 * halo // self.stride, 1)
+        reach = (round_up(self.kernel[2], shape.width) - 1) * shape.dilation + 1
+        line_stride = ((columns - 1) * shape.stride + reach) * block
+        halo = (self.kernel[1] - 1) * self.gap + 1 - self.stride
+        most = max(
+            (_BOX_BYTES // (self.kernel[0] * line_stride) - halo) // self.stride, 2 * halo // self.stride, 1
+        )
         column_bands = ceil_div(width, columns)
-        others = sizes.batch * column_bands * self.blocks
+        others = sizes.batch * depth * column_bands * self.blocks
         wanted = max(ceil_div(height, most), ceil_div(4 * (plan.threads - 1), others))
         rows = ceil_div(height, wanted)
         row_bands = ceil_div(height, rows)
+        plane_stride = (rows * self.stride + halo) * line_stride
         layout = scratch_layout(
             places=_MOST_COLUMNS * PLACE,
             sums=(_MOST_COLUMNS + shape.tile) * 4 * block,
-            box=(rows * self.stride + halo) * line_stride,
+            box=self.kernel[0] * plane_stride,
         )
         arguments.update(layout, rows=rows, columns=columns, row_bands=row_bands, column_bands=column_bands)
-        arguments["sum_line"] = self._sum_line.bind({"tap_stride": self.gap * line_stride})
-        arguments["line_stride"] = line_stride
+        offsets = [plane * plane_stride + line * line_stride + within for plane, line, within in self._runs]
+        arguments["sum_line"] = self._sum_line.bind({"run_offsets": offsets})
+        arguments.update(line_stride=line_stride, plane_stride=plane_stride)
         plan.add(self._routine.bind(arguments), others * row_bands, layout["scratch"])

@@ -95,6 +95,16 @@ def per_axis(k: Builder, kind: str) -> list[Value]:
     return [k.integer(f"{kind}_{axis}") for axis in AXES]
 
 
+def input_depth(k: Builder, window: Value, tap: Value | int) -> Value:
+    """Where a tap of a window along d lies in the input."""
+    return window * k.integer("stride_d") + k.integer("start_d") + tap * k.integer("dilation_d")
+
+
+def output_plane(k: Builder, sample: Value, window: Value) -> Value:
+    """The plane that a window along d goes to, counted through all samples."""
+    return sample * k.integer("output_d") + k.integer("first_d") + window * k.integer("step_d")
+
+
 def channel_sums(weights: torch.Tensor, absolute: bool = False) -> torch.Tensor:
     """Each output channel's sum, taken in pieces so that no wide copy of a large weight is made."""
     terms = math.prod(weights.shape[1:])

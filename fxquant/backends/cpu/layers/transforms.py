@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
-from fxquant.backends.cpu.layers.problem import BLOCK, per_axis
+from fxquant.backends.cpu.layers.problem import BLOCK, output_plane, per_axis
 from fxquant.backends.cpu.layers.staging import padding_byte
 from fxquant.backends.cpu.layers.toom_cook import Form, combination, evaluated, interpolated
 
@@ -29,46 +29,55 @@ def _walk(k: Builder, pointer: Value, stride: Value) -> Iterator[Value]:
 
 
 def _list_tile(
-    k: Builder, forms: tuple[Form, Form], sample: Value, corner: list[Value], places: Value
+    k: Builder, forms: tuple[Form, Form], sample: Value, d: Value, corner: list[Value], places: Value
 ) -> None:
-    """The places of one tile's results. `corner` is its first window."""
+    """The places of one tile's results. `d` and `corner` are its first window."""
     kinds = "windows", "output", "first", "step", "dilation"
     windows, output, first, step, gap = (per_axis(k, kind)[1:] for kind in kinds)
-    grid = grid_of(k, sample)
+    grid, plane = grid_of(k, sample), output_plane(k, sample, d)
+    height = k.where(d < k.integer("windows_d"), windows[0], 0)
     for row in range(forms[0].outputs):
         h = corner[0] + row * gap[0]
-        line = (sample * output[0] + first[0] + h * step[0]) * output[1] + first[1]
-        width = k.where(h < windows[0], windows[1], 0)
+        line = (plane * output[0] + first[0] + h * step[0]) * output[1] + first[1]
+        width = k.where(h < height, windows[1], 0)
         for column in range(forms[1].outputs):
             w = corner[1] + column * gap[1]
             pixel = k.where(w < width, line + w * step[1], -1)
             set_place(k, places, row * forms[1].outputs + column, pixel, grid)
 
 
-def transform_inputs(k: Builder, high: Form, wide: Form) -> None:
-    """Stages `count` tiles as (position, tile, channel), and lists the places of their results."""
+def transform_inputs(k: Builder, high: Form, wide: Form, deep: bool) -> None:
+    """Stages `count` tiles as (position, tile, channel), and lists the places of their results.
+
+    For a `deep` kernel, consecutive tiles lie behind one another along d.
+    """
     first, count, staging, patch, places = k.parameters(I64, I64, PTR, PTR, PTR)
     channels, pitch, x_pitch, patch_pitch = k.integers("channels pitch x_pitch patch_pitch")
     sizes, gaps, starts = (per_axis(k, kind)[1:] for kind in ("input", "dilation", "start"))
     forms, stored = (high, wide), I8.x(2 * k.lanes)
     with k.loop(0, count) as tile:
-        sample, *indices = k.unravel(first + tile, *k.integers("tiles_h tiles_w"))
+        if deep:
+            sample, *indices, d = k.unravel(first + tile, *k.integers("tiles_h tiles_w tiles_d"))
+        else:
+            sample, d, *indices = k.unravel(first + tile, *k.integers("tiles_d tiles_h tiles_w"))
         # A dilated conv is several plain ones, on grids that interleave.
         corner = [
             i // gap * gap * f.outputs + i % gap for i, gap, f in zip(indices, gaps, forms, strict=True)
         ]
-        _list_tile(k, forms, sample, corner, places + tile * (PLACE * high.outputs * wide.outputs))
+        _list_tile(k, forms, sample, d, corner, places + tile * (PLACE * high.outputs * wide.outputs))
 
         top, left = corner[0] + starts[0], corner[1] + starts[1]
-        source = k.variable(k.pointer("x") + ((sample * sizes[0] + top) * sizes[1] + left) * x_pitch)
+        plane, depth = d + k.integer("start_d"), k.integer("input_d")
+        line, height = (sample * depth + plane) * sizes[0] + top, k.where(plane.within(depth), sizes[0], 0)
+        source = k.variable(k.pointer("x") + (line * sizes[1] + left) * x_pitch)
         down, across = k.variable(gaps[0] * sizes[1] * x_pitch), k.variable(gaps[1] * x_pitch)
         bottom, right = top + (high.size - 1) * gaps[0], left + (wide.size - 1) * gaps[1]
-        with k.when(((top | left) < 0) | (bottom >= sizes[0]) | (right >= sizes[1])):
+        with k.when(((top | left) < 0) | (bottom >= height) | (right >= sizes[1])):
             # A tile at the border is copied first, with its padding.
             whole = I8.x(4 * k.lanes)
             with k.loop(0, high.size) as row, k.loop(0, wide.size) as column:
                 pixel = source.value + row * down.value + column * across.value
-                inside = (top + row * gaps[0]).within(sizes[0]) & (left + column * gaps[1]).within(sizes[1])
+                inside = (top + row * gaps[0]).within(height) & (left + column * gaps[1]).within(sizes[1])
                 for present in k.either(inside):
                     zero = None if present else padding_byte(k, sample).splat(whole.lanes)
                     with k.loop(0, channels, whole.lanes, at_least_once=True) as channel:

@@ -1,4 +1,9 @@
-"""Convs of stride 1 with fewer multiplications, and exactly the same integers."""
+"""Convs of stride 1 with fewer multiplications, and exactly the same integers.
+
+Only h and w are transformed. Where a kernel has depth, tiles are staged in order along d, so that a row of the
+product runs on into the next tiles and no tile is transformed twice. The rows that run past the last plane are
+computed too, and dropped.
+"""
 
 import functools
 import math
@@ -49,7 +54,7 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
         count, end = k.minimum(band, tiles - first), k.minimum(start + block, outputs)
         with k.when(k.load(I64, scratch_tag(k)).differs(band_index + 1)):
             k.store(band_index + 1, scratch_tag(k))
-            k.routine("transform_inputs")(first, count, staging, patch, places)
+            k.routine("transform_inputs")(first, count + k.integer("kernel_d") - 1, staging, patch, places)
         with k.loop(start, end, panel_channels) as channel:
             weights = k.pointer("weights") + channel * channel_bytes
             width = k.minimum((outputs - channel + k.lanes - 1) & -k.lanes, panel_channels)
@@ -82,26 +87,27 @@ def winograd(k: Builder, high: Form, wide: Form, transforms_weights: bool) -> No
             epilogue(sums, some * results, places + tile * (results * PLACE), start)
 
 
-def _tile_counts(forms: Forms, windows: Triple, dilation: Triple) -> list[int]:
-    return [
-        gap * ceil_div(n, gap * f.outputs) for f, n, gap in zip(forms, windows[1:], dilation[1:], strict=True)
-    ]
+def _tile_counts(forms: Forms, windows: Triple, depth: int, dilation: Triple) -> list[int]:
+    axes = zip(forms, windows[1:], dilation[1:], strict=True)
+    return [windows[0] + depth - 1, *(gap * ceil_div(n, gap * f.outputs) for f, n, gap in axes)]
 
 
 def _keeps_transformed(filter: Filter, forms: Forms) -> bool:
-    return 2 * forms[0].size * forms[1].size * math.prod(filter.weights.shape[:2]) <= _KEPT_TRANSFORMED
+    return 2 * forms[0].size * forms[1].size * math.prod(filter.weights.shape[:3]) <= _KEPT_TRANSFORMED
 
 
 def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> Forms | None:
     """The exact forms that take the least time at this size, if they clearly beat the direct product."""
     outputs, inputs, depth, *kernel = filter.weights.shape
-    plain = filter.groups == depth == 1 and filter.stride == (1, 1, 1) and filter.weights.dtype == torch.int8
-    if not plain or not target.word_products or max(kernel) == 1:
+    plain = filter.groups == 1 and filter.stride == (1, 1, 1) and filter.weights.dtype == torch.int8
+    if not plain or not target.word_products or max(kernel) == 1 or (depth > 1 and filter.dilation[0] > 1):
         return None
-    vectors, dwords = ceil_div(outputs, target.lanes), ceil_div(inputs, 2)
+    vectors, dwords = ceil_div(outputs, target.lanes), depth * ceil_div(inputs, 2)
     per_vector, to_stage = _DIRECT_COST[product_for(filter, 0, target)]
     input_cost, result_cost, weight_cost, read_cost = _TRANSFORM_COSTS[target.byte_products]
-    direct = batch * math.prod(windows) * inputs * math.prod(kernel) * (per_vector * vectors + to_stage)
+    direct = (
+        batch * math.prod(windows) * inputs * math.prod(filter.kernel) * (per_vector * vectors + to_stage)
+    )
     best, least = None, 0.95 * direct
     reach = 128 * int(channel_sums(filter.weights, absolute=True).max())
     for size in range(max(kernel) + 1, LARGEST_SIZE + 1):
@@ -109,8 +115,8 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
         weights_fit = 128 * gain(high.weights) * gain(wide.weights) < 2**15
         if not weights_fit or reach << transforms.split_divisor(high, wide)[1] >= 2**31:
             continue
-        tiles = batch * math.prod(_tile_counts((high, wide), windows, filter.dilation))
-        per_tile = dwords * vectors + input_cost * ceil_div(dwords, target.lanes) + result_cost * vectors
+        tiles = batch * math.prod(_tile_counts((high, wide), windows, depth, filter.dilation))
+        per_tile = dwords * vectors + input_cost * ceil_div(inputs, 2 * target.lanes) + result_cost * vectors
         keeps = _keeps_transformed(filter, (high, wide))
         per_weight = read_cost if keeps else weight_cost * max(tiles / 48, 1)
         cost = tiles * per_tile + dwords * vectors * per_weight
@@ -127,9 +133,9 @@ def _pack_transformed(forms: Forms, weights: torch.Tensor, resources: Resources)
 
 def _pack_taps(weights: torch.Tensor, resources: Resources) -> torch.Tensor:
     """In the order panel, dword, vector, tap, lane, and the dword's two inputs."""
-    (outputs, inputs, taps), lanes = weights.shape, resources.target.lanes
-    if inputs % 2 or outputs % lanes:
-        weights = F.pad(weights, (0, 0, 0, inputs % 2, 0, -outputs % lanes))
+    (outputs, _, taps), lanes = weights.shape, resources.target.lanes
+    if outputs % lanes:
+        weights = F.pad(weights, (0, 0, 0, 0, 0, -outputs % lanes))
     vectors = weights.reshape(len(weights) // lanes, lanes, -1, 2, taps)
     width = len(resources.target.tile_rows)
     packed = resources.reserve(vectors.shape, torch.int8)
@@ -147,12 +153,14 @@ class Winograd(Algorithm):
         self.name = f"winograd {high.outputs}x{wide.outputs}"
         self.dilation, self.positions = filter.dilation, high.size * wide.size
         self.transforms_weights = not _keeps_transformed(filter, forms)
-        channels = filter.weights.shape[1]
+        channels, self.depth = filter.weights.shape[1:3]
         pack = _pack_taps if self.transforms_weights else functools.partial(_pack_transformed, forms)
-        packed = pack(filter.weights.flatten(2), resources)
-        self.dwords = ceil_div(channels, 2)
+        planes = filter.weights.flatten(3).transpose(1, 2)
+        packed = pack((F.pad(planes, (0, 0, 0, 1)) if channels % 2 else planes).flatten(1, 2), resources)
+        self.dwords = self.depth * ceil_div(channels, 2)
         self.blocks = ceil_div(self.group_channels, block_channels(self.target))
-        self.pitch, patch_pitch = round_up(2 * channels, 4 * self.target.lanes), odd_lines(channels)
+        self.pitch = round_up(2 * channels, 4 * self.target.lanes if self.depth == 1 else 4)
+        patch_pitch = odd_lines(channels)
         self._patch_bytes = self.positions * patch_pitch
         # Taking 128 from every input halves the results' range. One product is enough to do it for all.
         share = math.prod(f.divisor // f.results[0][f.at_one] for f in forms)
@@ -173,32 +181,33 @@ class Winograd(Algorithm):
             transform = resources.routine(transforms.transform_weights, *forms)
             self.arguments["transform_weights"] = transform.bind({})
         self._routine = resources.routine(winograd, *forms, self.transforms_weights).partial(self.arguments)
+        stages: list[Any] = [(transforms.transform_inputs, self.depth > 1), (transforms.transform_results,)]
         self._transforms = {
-            generator.__name__: resources.routine(generator, *forms).partial(self.arguments)
-            for generator in (transforms.transform_inputs, transforms.transform_results)
+            generator.__name__: resources.routine(generator, *forms, *options).partial(self.arguments)
+            for generator, *options in stages
         }
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         high, wide = self.forms
-        tiles_h, tiles_w = _tile_counts(self.forms, sizes.windows, self.dilation)
-        tiles, block_bytes = sizes.batch * tiles_h * tiles_w, 4 * block_channels(self.target)
+        tiles_d, tiles_h, tiles_w = _tile_counts(self.forms, sizes.windows, self.depth, self.dilation)
+        halo, block_bytes = self.depth - 1, 4 * block_channels(self.target)
+        tiles = sizes.batch * tiles_d * tiles_h * tiles_w - halo
         # Weights that are transformed for every band call for large bands.
         budget = _LARGE_BAND if self.transforms_weights else _SMALL_BAND
         most = min(budget // (self.positions * (self.pitch + block_bytes)), 64)
         band = band_rows(tiles, most, self.tile_rows, plan.threads, self.blocks)
-        staged_stride, product_stride = (
-            odd_lines(band * self.pitch),
-            odd_lines(band * block_bytes),
-        )
+        # A tile is staged in whole vectors, of which the last may reach into the next tile's place.
+        staged_stride = odd_lines((band + halo) * self.pitch + -self.pitch % (4 * self.target.lanes))
+        product_stride = odd_lines(band * block_bytes)
         layout = algorithm.scratch_layout(
-            places=band * high.outputs * wide.outputs * PLACE,
+            places=(band + halo) * high.outputs * wide.outputs * PLACE,
             sums=_EPILOGUE_ROWS * block_bytes,
             patch=self._patch_bytes,
             products=self.positions * product_stride,
             staging=self.positions * staged_stride,
             row_panels=self.transforms_weights * wide.size * (self.dwords * block_bytes + 64),
         )
-        arguments.update(layout, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
+        arguments.update(layout, tiles_d=tiles_d, tiles_h=tiles_h, tiles_w=tiles_w, tiles=tiles, band=band)
         arguments.update(staged_stride=staged_stride, product_stride=product_stride)
         for name, transform in self._transforms.items():
             arguments[name] = transform.bind(arguments)
