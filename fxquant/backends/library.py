@@ -9,7 +9,7 @@ import torch
 
 from fxquant.backends.executor import Executable
 from fxquant.core.torch_private.dispatch import is_intercepted, write_count
-from fxquant.program import codec, shapes
+from fxquant.program import codec, dataflow, shapes
 from fxquant.program.formats import Constants
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -82,9 +82,13 @@ def _run_fake(
     inputs = executable.checked(inputs)
     known = shapes.infer(executable.program, executable.constants, [x.shape for x in inputs])
     output_shapes = [known[name] for name in executable.program.outputs]
+    layouts, dtypes = (
+        executable.output_formats(inputs, output_shapes),
+        dataflow.output_dtypes(executable.program),
+    )
     return [
-        torch.empty(shape, dtype=torch.float32, device=inputs[0].device, memory_format=layout)
-        for shape, layout in zip(output_shapes, executable.output_formats(inputs, output_shapes), strict=True)
+        torch.empty(shape, dtype=dtype, device=inputs[0].device, memory_format=layout)
+        for shape, dtype, layout in zip(output_shapes, dtypes, layouts, strict=True)
     ]
 
 

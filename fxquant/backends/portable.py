@@ -50,7 +50,8 @@ class PortableSegment:
 def _run(step: Step, frame: Frame) -> None:
     if all(0 in frame.shapes[name] for name in step.output_names):
         for name in step.output_names:
-            frame.stored[name] = torch.empty(frame.shapes[name], dtype=torch.float32, device=frame.device)
+            dtype = torch.int64 if name in step.index_outputs else torch.float32
+            frame.stored[name] = torch.empty(frame.shapes[name], dtype=dtype, device=frame.device)
         return
     for name, result in step.one_per_output(step.run_portable(frame)):
         frame.stored[name] = result if step.rounds_output else frame.in_format(name, result)

@@ -9,6 +9,7 @@ from fxquant.ops import (  # noqa: F401
     einsum,
     embedding,
     generation,
+    indexed_pooling,
     indexing,
     linear,
     norms,

@@ -49,6 +49,10 @@ class KernelOp(Op):
             raise Unsupported(self.why_no_step)
         raise NotImplementedError
 
+    def results(self, call: Call) -> list[Node]:
+        """For a call that gives a tuple, the nodes that pick the step's outputs out of it."""
+        return []
+
     def mixing(self, call: Call) -> Mixing | None:
         """That of the call's step, if it has one."""
         try:

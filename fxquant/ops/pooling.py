@@ -1,7 +1,6 @@
 """Max pools, average pools and means."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +10,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxquant import steps
-from fxquant.graph.edits import bypass
-from fxquant.graph.facts import facts, is_float32, record, shape_of, tensor_of
+from fxquant.graph.facts import is_float32, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
@@ -22,22 +20,22 @@ from fxquant.program.sizes import Dim
 
 aten = torch.ops.aten
 _WINDOW = {"stride": None, "padding": 0}
-_MAX_SETTINGS = _WINDOW | {"dilation": 1, "ceil_mode": False, "return_indices": False}
+MAX_SETTINGS = _WINDOW | {"dilation": 1, "ceil_mode": False, "return_indices": False}
 
 
-def _for_each_rank(
+def for_each_rank(
     targets: Callable[[int], tuple[Any, ...]], size: str, optional: dict[str, Any], **implied: Any
 ) -> Iterator[Spelling]:
     for rank in (1, 2, 3):
         yield Spelling(targets(rank), ("input", size), optional, {"rank": rank, **implied})
 
 
-def _named(module: str, function: str) -> Callable[[int], tuple[Any, ...]]:
+def named(module: str, function: str) -> Callable[[int], tuple[Any, ...]]:
     places = ((nn, module), (F, function), (aten, function))
     return lambda rank: tuple(getattr(namespace, f"{name}{rank}d") for namespace, name in places)
 
 
-def _window(call: Call) -> dict[str, Any]:
+def window_of(call: Call) -> dict[str, Any]:
     rank = call["rank"]
     return {
         "kernel": per_axis(call, "kernel_size", rank),
@@ -67,49 +65,23 @@ class MaxPool(KernelOp):
     name = "max_pool"
     operands = Operands.COMMUTE
     spellings = (
-        *_for_each_rank(_named("MaxPool", "max_pool"), "kernel_size", _MAX_SETTINGS),
-        *_for_each_rank(lambda rank: (getattr(torch, f"max_pool{rank}d"),), "kernel_size", _MAX_SETTINGS),
-        *_for_each_rank(
-            lambda rank: tuple(getattr(ns, f"max_pool{rank}d_with_indices") for ns in (F, aten)),
-            "kernel_size",
-            _MAX_SETTINGS,
-            return_indices=True,
-        ),
+        *for_each_rank(named("MaxPool", "max_pool"), "kernel_size", MAX_SETTINGS),
+        *for_each_rank(lambda rank: (getattr(torch, f"max_pool{rank}d"),), "kernel_size", MAX_SETTINGS),
     )
 
     def normalise(self, call: Call) -> None:
-        if call["return_indices"] is True:
-            self._drop_unread_indices(call)
-        elif call["return_indices"] is False and _is_global(call):
+        if call["return_indices"] is False and _is_global(call):
             rewrite(call.node, torch.amax, call["input"], tuple(range(-call["rank"], 0)), True)
-
-    def _drop_unread_indices(self, call: Call) -> None:
-        node, users = call.node, list(call.node.users)
-        values_only = all(user.target is operator.getitem and user.args[1] == 0 for user in users)
-        if not users or not values_only:
-            return
-        settings = {name: call[name] for name in ("kernel_size", *_MAX_SETTINGS) if name != "return_indices"}
-        function = getattr(F, f"max_pool{call['rank']}d")
-        with node.graph.inserting_before(node):
-            pool = node.graph.call_function(function, (call["input"],), settings)
-        record(pool, name=facts(node).name, origin=facts(node).origin, tensor=tensor_of(users[0]))
-        for user in users:
-            bypass(user, pool)
-        node.graph.erase_node(node)
 
     def step(self, call: Call, build: StepBuilder) -> steps.MaxPool:
         if call["return_indices"]:
-            raise Unsupported("its indices are used, and rounding first would make ties")
+            raise Unsupported("its return_indices is neither True nor False")
         dilation = per_axis(call, "dilation", call["rank"])
-        return steps.MaxPool(**build.common(call["input"]), **_window(call), dilation=dilation)
+        return steps.MaxPool(**build.common(call["input"]), **window_of(call), dilation=dilation)
 
     def samples(self) -> Iterator[Sample]:
         for spelling in self.spellings:
-            shape, function = spatial(spelling.implied["rank"]), spelling.targets[0]
-            if spelling.implied.get("return_indices"):
-                yield Sample(lambda x, pool=function: pool(x, 2)[0], shape=shape)
-            else:
-                yield from each(spelling, 3, 2, 1, ceil_mode=True, shape=shape)
+            yield from each(spelling, 3, 2, 1, ceil_mode=True, shape=spatial(spelling.implied["rank"]))
         yield Sample(nn.MaxPool2d, (2, 3), dilation=2)
 
 
@@ -125,8 +97,8 @@ class _Average(KernelOp):
 class AvgPool(_Average):
     name = "avg_pool"
     spellings = tuple(
-        _for_each_rank(
-            _named("AvgPool", "avg_pool"),
+        for_each_rank(
+            named("AvgPool", "avg_pool"),
             "kernel_size",
             _WINDOW | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
         )
@@ -139,7 +111,7 @@ class AvgPool(_Average):
     def step(self, call: Call, build: StepBuilder) -> steps.AvgPool:
         return steps.AvgPool(
             **build.common(call["input"]),
-            **_window(call),
+            **window_of(call),
             count_include_pad=bool(setting(call, "count_include_pad")),
             divisor=setting(call, "divisor_override"),
         )
@@ -153,7 +125,7 @@ class AvgPool(_Average):
 @register_op
 class AdaptiveAvgPool(_Average):
     name = "adaptive_avg_pool"
-    spellings = tuple(_for_each_rank(_named("AdaptiveAvgPool", "adaptive_avg_pool"), "output_size", {}))
+    spellings = tuple(for_each_rank(named("AdaptiveAvgPool", "adaptive_avg_pool"), "output_size", {}))
 
     def step(self, call: Call, build: StepBuilder) -> steps.AdaptiveAvgPool:
         size = call["output_size"]

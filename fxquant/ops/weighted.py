@@ -48,7 +48,6 @@ class WeightedOp(KernelOp):
         raise NotImplementedError
 
     def results(self, call: Call) -> list[Node]:
-        """The nodes that pick a result of the step out of the call's tuple."""
         return list(_picks(call.node))
 
     def rows(self, call: Call) -> list[torch.Tensor]:

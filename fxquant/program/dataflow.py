@@ -39,6 +39,15 @@ def image_values(program: Program) -> set[str]:
     return images
 
 
+def index_values(program: Program) -> set[str]:
+    return {name for step in program.steps for name in step.index_outputs}
+
+
+def output_dtypes(program: Program) -> list[torch.dtype]:
+    indices = index_values(program)
+    return [torch.int64 if name in indices else torch.float32 for name in program.outputs]
+
+
 def wants_channels_last(program: Program, inputs: Sequence[torch.Tensor]) -> bool:
     if program.channels_last:
         return True

@@ -52,6 +52,11 @@ class Step:
         return (self.output,)
 
     @property
+    def index_outputs(self) -> tuple[str, ...]:
+        """Those of the outputs that hold int64 indices, which have no format."""
+        return ()
+
+    @property
     def input_counts(self) -> range:
         return range(1, LARGEST)
 
@@ -114,7 +119,7 @@ class Program:
     """Steps in running order. Inputs and outputs are never uint8-formatted.
 
     Inputs are float32, except indices, attention masks and those read only for their shape.
-    Outputs are fresh float32 tensors. They are contiguous, or channels-last where torch's would be:
+    Outputs are fresh tensors, float32 but for indices. They are contiguous, or channels-last where torch's would be:
     when the first image input is, or when `channels_last` says that the float weights were.
     """
 

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from fxquant.program import dataflow
 from fxquant.program.checks import FLOAT32, Checker
 from fxquant.program.formats import Constants, Quant
@@ -21,8 +23,13 @@ def validate(program: Program, constants: Constants, *, values: bool = True) -> 
 
     known, whole = set(program.inputs), checker("program")
     whole.require(len(known) == len(program.inputs), "two inputs have one name")
+    indices = dataflow.index_values(program)
     for step in program.steps:
         check = checker(step.name)
+        for position, name in enumerate(step.inputs):
+            dtype = torch.int64 if name in indices else torch.float32
+            fits = name in program.inputs or dtype in step.accepted_dtypes(position)
+            check.require(fits, f"it cannot read {name!r}, which is {dtype}")
         for name in dataflow.reads(step):
             check.require(name in known, f"it reads {name!r}, which nothing before it computes")
         for name in step.output_names:

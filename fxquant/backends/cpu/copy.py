@@ -1,14 +1,15 @@
 """Copies between any two layouts and formats."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fxquant.backends.cpu.blocks import block_arguments, outer_offsets
-from fxquant.backends.cpu.codegen import F32, I8, Builder, Type, Value
+from fxquant.backends.cpu.codegen import F32, I8, I32, I64, Builder, Type, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.launches import Launches
-from fxquant.backends.cpu.memory import ABSOLUTE, ARENA, View, round_up
+from fxquant.backends.cpu.memory import ABSOLUTE, ARENA, View, ceil_div, round_up
 from fxquant.backends.cpu.resources import UnsupportedCall
 
 _TASK_ELEMENTS = 8192
@@ -147,6 +148,26 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def widen(k: Builder) -> None:
+    """From int32 to int64."""
+    with k.tasks() as task:
+        first = task * _TASK_ELEMENTS
+        for index, valid in k.vectors(k.minimum(k.integer("count") - first, _TASK_ELEMENTS)):
+            narrow = k.load_first(I32.x(k.lanes), k.pointer("x") + (first + index) * 4, valid)
+            k.store_first(narrow.to(I64), k.pointer("y") + (first + index) * 8, valid)
+
+
+def _plan_widening(plan: Launches, source: View, result: View) -> None:
+    """For indices on their way out. Copies move their bits as they would those of floats."""
+    count = math.prod(source.shape)
+    narrow = plan.temporary((count,), -1, 4).restrided(
+        result.shape, [stride // 2 for stride in result.strides]
+    )
+    plan_copy(plan, source, narrow, None)
+    tasks = ceil_div(count, _TASK_ELEMENTS)
+    plan.launch(plan.resources.routine(widen), tasks, x=narrow.address, y=result.address, count=count)
+
+
 def _merged_axes(source: View, destination: View, pinned: int | None) -> list[Axis]:
     """The axes from the destination's innermost outwards, joined where both views allow it.
 
@@ -165,6 +186,8 @@ def _merged_axes(source: View, destination: View, pinned: int | None) -> list[Ax
 
 
 def plan_copy(plan: Launches, source: View, destination: View, names: tuple[str, str] | None) -> None:
+    if (source.itemsize, destination.itemsize) == (4, 8):
+        return _plan_widening(plan, source, destination)
     quants = [plan.formats.get(name) for name in names or ()]
     converts = bool(quants) and quants[0] != quants[1]
     if not converts and source[1:] == destination[1:]:

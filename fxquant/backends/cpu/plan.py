@@ -35,7 +35,7 @@ class LaunchPlan(Launches):
         self._copies: dict[tuple[str, int], View] = {}
         program = resources.program
         self.dtypes = {name: tensor.dtype for name, tensor in zip(program.inputs, inputs, strict=True)}
-        """Of the inputs only. Everything else is float32 or uint8."""
+        """Of the inputs only. Everything else is float32 or uint8, or int32 for indices."""
         self._unplanned = flow.growing.unplanned_among(inputs)
         self.results = [
             self._external(len(inputs) + index, name, channels_last)
@@ -72,7 +72,8 @@ class LaunchPlan(Launches):
     def _external(self, index: int, name: str, channels_last: bool) -> View:
         shape = self.shapes[name]
         axis = 1 if channels_last and len(shape) in (4, 5) else -1
-        return dense_view(Buffer(Address(ARENA + 1 + index), 0), shape, axis, self._itemsize(name))
+        itemsize = 8 if name in self.resources.indices else self._itemsize(name)
+        return dense_view(Buffer(Address(ARENA + 1 + index), 0), shape, axis, itemsize)
 
     def _add_input(self, name: str, tensor: torch.Tensor, buffer: Buffer) -> None:
         size = tensor.element_size()
@@ -141,7 +142,7 @@ class LaunchPlan(Launches):
         if name in self._views:  # A concatenation, in which some part already lies.
             return self._views[name]
         shape, view = self.shapes[name], self._results.get(name)
-        if view is None or view.itemsize == 1 or not (shape and view.is_dense(axis)):
+        if view is None or view.itemsize != 4 or not (shape and view.is_dense(axis)):
             view = None if dense else self._place_in_cat(name, axis)
         view = view or next((old for old in over if self._can_replace(old, name, axis)), None)
         is_cut = name in self._flow.cuts

@@ -12,6 +12,7 @@ from fxquant.backends.cpu.codegen.jit import Generator, Routine, compile_routine
 from fxquant.backends.cpu.memory import ABSOLUTE, SLACK, Address
 from fxquant.backends.cpu.pages import Slabs
 from fxquant.backends.cpu.targets import Target
+from fxquant.program.dataflow import index_values
 from fxquant.program.formats import Constants, rounding_of, scale_of
 from fxquant.program.ownership import immovable
 from fxquant.program.program import Program
@@ -48,6 +49,7 @@ class Resources:
 
     def __init__(self, program: Program, constants: Constants, target: Target) -> None:
         self.program, self.constants, self.target = program, constants, target
+        self.indices = index_values(program)
         self.carries_nan = False
         """Whether every kernel passes a NaN on. If one would give up on it, the sooner the better."""
         self._routines: dict[Hashable, Routine] = {}

@@ -31,6 +31,7 @@ BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
 _CPU = torch.device("cpu")
+_DTYPES = {1: torch.uint8, 4: torch.float32, 8: torch.int64}
 
 
 class Schedule:
@@ -57,7 +58,7 @@ class Schedule:
             (
                 view.shape,
                 [stride // view.itemsize for stride in view.strides],
-                torch.uint8 if view.itemsize == 1 else torch.float32,
+                _DTYPES[view.itemsize],
             )
             for view in plan.results
         ]

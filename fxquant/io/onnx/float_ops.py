@@ -23,7 +23,7 @@ from fxquant.io.onnx.conditions import SizeChecks
 from fxquant.io.onnx.conv_ranges import RangeMeter
 from fxquant.io.onnx.translations import translations
 from fxquant.nn.region import Region
-from fxquant.program import shapes
+from fxquant.program import dataflow, shapes
 from fxquant.program.onnx.nodes import ExportError
 
 OPSET = 21
@@ -51,7 +51,7 @@ class Placeholder(nn.Module):
             f"{DOMAIN}::Region",
             inputs,
             {"number": self.number},
-            dtypes=[torch.float32] * len(sizes),
+            dtypes=dataflow.output_dtypes(program),
             shapes=sizes,
             version=1,
         )

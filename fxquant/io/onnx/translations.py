@@ -10,7 +10,7 @@ from onnxscript import opset21
 from fxquant.program.onnx.attention import additive, attention, for_each_head
 from fxquant.program.onnx.nodes import BOOL, FLOAT, ExportError
 from fxquant.program.onnx.padding import padded
-from fxquant.program.onnx.windows import average_pool, counted_padding, max_pool_operands
+from fxquant.program.onnx.windows import average_pool, counted_padding, indexed_max_pool, max_pool_operands
 from fxquant.program.shapes import Window
 
 aten = torch.ops.aten
@@ -97,14 +97,10 @@ def _with_batch(x: Any, rank: int, pool: Callable[[Any], Sequence[Any]]) -> Sequ
 
 def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
     def pool(window: Window, x: Any) -> Sequence[Any]:
+        if with_indices:
+            return indexed_max_pool(_op, opset.MaxPool, x, window)
         source, attributes = max_pool_operands(_op, x, window)
-        y, places = opset.MaxPool(source, **attributes)
-        if not with_indices:
-            return [y]
-        # ONNX counts from the start of the tensor, and torch from the start of the channel.
-        _, own = opset.MaxPool(source, kernel_shape=[1] * rank)
-        places = opset.Sub(places, opset.Slice(own, [0] * rank, [1] * rank, list(range(2, rank + 2))))
-        return [y, places if source is x else _without_padding(places, source, x, rank)]
+        return opset.MaxPool(source, **attributes)[:1]
 
     def max_pool(
         self: Any,
@@ -119,16 +115,6 @@ def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
         return tuple(results) if with_indices else results[0]
 
     return max_pool
-
-
-def _without_padding(places: Any, source: Any, x: Any, rank: int) -> Any:
-    """Flat indices into a channel of `x`, from those into `source`, which is `x` with padding at the ends."""
-    flat, stride = opset.Mul(places, 0), [1]
-    for axis in reversed(range(2, rank + 2)):
-        length, own = (opset.Shape(tensor, start=axis, end=axis + 1) for tensor in (source, x))
-        flat = opset.Add(flat, opset.Mul(opset.Mod(places, length), stride))
-        places, stride = opset.Div(places, length), opset.Mul(own, stride)
-    return flat
 
 
 def _avg_pool(rank: int) -> Callable[..., Any]:

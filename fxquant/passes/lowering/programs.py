@@ -62,6 +62,7 @@ def units_of(reference: Model) -> dict[Node, Unit]:
         if facts(node).kernel and isinstance(region := module_of(node), Region)
     }
     absorbed |= {result.name for unit in units.values() for result in unit.results}
+    absorbed |= {result.name for call in calls.values() if call for result in call.op.results(call)}
     for name, call in calls.items():
         if call is not None and name not in absorbed:
             fused = tuple(link for linked in facts(call.node).fused if (link := calls[linked]))
@@ -97,9 +98,9 @@ def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
             step = replace(step, inputs=(*step.inputs, build.value(residual_of(link, result))))
         elif isinstance(link.op, Activation):
             step = replace(step, activation=link.op.activation(link))  # type: ignore[call-arg]
-        result = link.node
+        step, result = replace(step, output=link.node.name), link.node
     commutes = call.op.operands is Operands.COMMUTE
-    return Unit(replace(step, output=result.name), build, _note(call, fused), commutes)
+    return Unit(step, build, _note(call, fused), commutes, tuple(call.op.results(call)))
 
 
 def build_region(

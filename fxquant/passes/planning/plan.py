@@ -75,8 +75,7 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
             elif reason := _why_float(node, call, scheme_of.get(node)):
                 notes[node.name].append(reason)
             elif call is not None:
-                results = call.op.results(call) if isinstance(call.op, WeightedOp) else ()
-                calls |= dict.fromkeys((node, *results), call)
+                calls |= dict.fromkeys((node, *call.op.results(call)), call)
     calls = {node: calls[node] for node in model.graph.nodes if node in calls}
     layers = {
         node: s for node, call in calls.items() if isinstance(call.op, LayerOp) and (s := scheme_of[node])
@@ -131,7 +130,7 @@ def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> st
     if not is_float32(node):
         if tensor_of(node):
             return "its result is not a float32 tensor"
-        return refusal(call) or "it gives no tensor"
+        return refusal(call) or (None if call.op.results(call) else "it gives no tensor")
     return "it is a constant" if is_constant(node) else refusal(call)
 
 

@@ -21,6 +21,26 @@ def max_pool_operands(op: Op, x: Any, window: Window) -> tuple[Any, dict[str, An
     return padded(op, x, len(ends) + 2, rest, fill=-math.inf), {**attributes, "dilations": window.dilation}
 
 
+def indexed_max_pool(op: Op, max_pool: Op, x: Any, window: Window) -> list[Any]:
+    """The maxima and torch's indices. `max_pool(x, **attributes)` adds a MaxPool with both of its outputs."""
+    (source, attributes), rank = max_pool_operands(op, x, window), len(window.kernel)
+    y, places = max_pool(source, **attributes)
+    # ONNX counts from the start of the tensor, and torch from the start of the channel.
+    _, own = max_pool(source, kernel_shape=[1] * rank)
+    places = op("Sub", places, op("Slice", own, [0] * rank, [1] * rank, list(range(2, rank + 2))))
+    return [y, places if source is x else _without_padding(op, places, source, x, rank)]
+
+
+def _without_padding(op: Op, places: Any, source: Any, x: Any, rank: int) -> Any:
+    """Flat indices into a channel of `x`, from those into `source`, which is `x` with padding at the ends."""
+    flat, stride = op("Mul", places, [0]), [1]
+    for axis in reversed(range(2, rank + 2)):
+        length, own = (op("Shape", tensor, start=axis, end=axis + 1) for tensor in (source, x))
+        flat = op("Add", flat, op("Mul", op("Mod", places, length), stride))
+        places, stride = op("Div", places, length), op("Mul", own, stride)
+    return flat
+
+
 def counted_padding(window: Window, count_include_pad: bool, divisor: int | None) -> Pairs:
     """The padding that an average takes for zeros. It leaves the rest out."""
     if divisor is not None:

@@ -34,7 +34,7 @@ class Window(NamedTuple):
     counted: Value
 
 
-def _window(k: Builder, axis: int, kind: Windows, place: Value) -> Window:
+def window_along(k: Builder, axis: int, kind: Windows, place: Value) -> Window:
     length, count, pitch = (k.integer(f"{field}{axis}") for field in ("length", "count", "x_pitch"))
     if kind == "adaptive":
         start, stop = place * length // count, ((place + 1) * length + count - 1) // count
@@ -139,7 +139,7 @@ def reduce_windows(
             out = out + place * k.integer(f"y_pitch{axis}")
             if kinds[axis] == "none":
                 return row + place * k.integer(f"x_pitch{axis}"), out, []
-            return row, out, [_window(k, axis, kinds[axis], place)]
+            return row, out, [window_along(k, axis, kinds[axis], place)]
 
         row, out, windows = x.pointer, y.pointer, []
         for axis, place in enumerate(places):

@@ -81,6 +81,15 @@ def blend_neighbours(k: Builder, rank: int, source: Storage, destination: Storag
             y.store(results, pixel + channel * y.itemsize, channel, valid, may_be_nan=source == "float")
 
 
+def in_format_of(plan: LaunchPlan, output: Operand, source: Operand, axis: int) -> Operand:
+    """`source` as `output` stores numbers. A step that only spreads values out converts them while they are few."""
+    if plan.formats.get(source.name) == plan.formats.get(output.name):
+        return source
+    converted = output._replace(view=plan.temporary(source.view.shape, axis, output.view.itemsize))
+    launch_map(plan, converted, [source], axis)
+    return converted
+
+
 @implements(Upsample, Interpolate)
 class ResizeKernel(StepKernel[Upsample | Interpolate]):
     name = "resize"
@@ -101,11 +110,7 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
                 shift, lag = 0.0 if step.align_corners else 0.5, 0.0
                 code = routine(blend_neighbours, len(ratios), source.storage(plan), output.storage(plan))
             else:
-                if plan.formats.get(source.name) != plan.formats.get(output.name):
-                    view = plan.temporary(source.view.shape, axis, output.view.itemsize)
-                    converted = output._replace(view=view)
-                    launch_map(plan, converted, [source], axis)
-                    source = converted
+                source = in_format_of(plan, output, source, axis)
                 channels_last = plan.channels_last and step.inputs[0] in self._images
                 ratios, shift, lag = step.rule(plan.shapes, channels_last)
                 code = routine(copy_nearest, len(ratios), "float" if output.view.itemsize == 4 else "uint8")
