@@ -17,7 +17,11 @@ def convert(workload: Workload) -> torch.nn.Module:
     if workload.recipe.transformer:
         return quantization.quantize_dynamic(workload.model(), {torch.nn.Linear})
     mapping = quantization.get_default_qconfig_mapping("x86")
-    prepared = quantize_fx.prepare_fx(workload.model(), mapping, workload.inputs(1))
+    model = workload.model()
+    for name, module in model.named_modules():
+        if getattr(module, "return_indices", False):  # Its observers fail on the pair that such a pool gives.
+            mapping.set_module_name(name, None)
+    prepared = quantize_fx.prepare_fx(model, mapping, workload.inputs(1))
     for inputs in workload.calibration():
         prepared(*inputs)
     return quantize_fx.convert_fx(prepared)
