@@ -19,6 +19,7 @@ from fxquant.ops import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sampling,
     stacked,
     views,
 )

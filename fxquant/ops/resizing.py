@@ -1,4 +1,4 @@
-"""Nearest-neighbour and linear resizing, and pixel shuffle."""
+"""Nearest-neighbour, linear and bicubic resizing, and pixel shuffle."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -48,7 +48,9 @@ class Upsample(KernelOp):
     def step(self, call: Call, build: StepBuilder) -> steps.Upsample:
         mode = setting(call, "mode")
         if mode not in ("nearest", "nearest-exact"):
-            raise Unsupported(f"there is no kernel for mode {mode!r}")
+            raise Unsupported(
+                f"there is no kernel for mode {mode!r}" + " with antialiasing" * (mode != "area")
+            )
         common = build.common(call["input"])
         return steps.Upsample(**common, **_target(call, build), exact=mode == "nearest-exact")
 
@@ -56,21 +58,26 @@ class Upsample(KernelOp):
         yield from each((nn.Upsample, nn.UpsamplingNearest2d, F.interpolate), scale_factor=2)
         yield Sample(F.interpolate, (9, 4), mode="nearest-exact")
         yield Sample(F.interpolate, scale_factor=1.5, shape=spatial(3))
-        yield Sample(F.interpolate, scale_factor=2, mode="bicubic", in_float=True)
+        yield Sample(F.interpolate, scale_factor=2, mode="area", in_float=True)
 
 
-class _IfLinear(Spelling):
+class _InModes(Spelling):
+    """The calls in one of the `modes` that it implies, without antialiasing."""
+
     def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
         args = super().bind(node, module)
-        is_linear = args and args["mode"] in ("linear", "bilinear", "trilinear") and not args["antialias"]
-        return args if is_linear else None
+        return args if args and args["mode"] in args["modes"] and not args["antialias"] else None
 
 
 @register_op
 class Interpolate(KernelOp):
     name = "interpolate"
     spellings = (
-        _IfLinear((*_GENERAL, nn.UpsamplingBilinear2d), optional=_SETTINGS),
+        _InModes(
+            (*_GENERAL, nn.UpsamplingBilinear2d),
+            optional=_SETTINGS,
+            implied={"modes": ("linear", "bilinear", "trilinear")},
+        ),
         Spelling(
             (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec),
             ("input", "size", "align_corners", "scale_factor"),
@@ -86,6 +93,28 @@ class Interpolate(KernelOp):
         yield Sample(nn.UpsamplingBilinear2d, scale_factor=2)
         yield Sample(nn.Upsample, 9, mode="linear", shape=spatial(1))
         yield Sample(F.interpolate, scale_factor=1.5, mode="trilinear", shape=spatial(3))
+
+
+@register_op
+class Bicubic(KernelOp):
+    name = "bicubic"
+    spellings = (
+        _InModes(_GENERAL, optional=_SETTINGS, implied={"modes": ("bicubic",)}),
+        Spelling(
+            (aten.upsample_bicubic2d.vec,),
+            ("input", "size", "align_corners", "scale_factor"),
+            implied={"recompute_scale_factor": None},
+        ),
+    )
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Bicubic:
+        common, corners = build.common(call["input"]), bool(setting(call, "align_corners"))
+        return steps.Bicubic(**common, **_target(call, build), align_corners=corners)
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(_GENERAL, scale_factor=2, mode="bicubic")
+        yield Sample(F.interpolate, (9, 4), mode="bicubic", align_corners=True)
+        yield Sample(F.interpolate, scale_factor=(1.1, 1.7), mode="bicubic")
 
 
 @register_op

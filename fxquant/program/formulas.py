@@ -134,6 +134,33 @@ def blend(first: Value, second: Value, first_weight: Value, second_weight: Value
     return first * first_weight + second * second_weight
 
 
+def floor(m: Math, x: Value) -> Value:
+    # Rounding went up by at least 2 ** -149 or not at all, so these factors make the excess 1 or more, or 0 or less.
+    nearest = m.round(x)
+    return nearest - clamp(m, (nearest - x) * 2.0**75 * 2.0**75, 0.0, 1.0)
+
+
+def weighted_sum(values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    first, *rest = (value * weight for value, weight in zip(values, weights, strict=True))
+    return sum(rest, first)
+
+
+CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
+"""Keys's kernel with a = -0.75, at the distances 1 + t, t, 1 - t and 2 - t: the coefficients of t ** 3 to t ** 0."""
+
+
+def cubic_weights(share: Value) -> list[Value]:
+    """Of the two inputs on either side of a position that lies `share` past the second."""
+    return [((a * share + b) * share + c) * share + d for a, b, c, d in CUBIC]
+
+
+def cubic_taps(m: Math, place: Value, ratio: Value, shift: Value) -> tuple[Value, list[Value]]:
+    """The first of the four inputs that an output of a resize reads, and their weights."""
+    position = (place + shift) * ratio - shift
+    before = floor(m, position)
+    return before - 1.0, cubic_weights(position - before)
+
+
 def activate(m: Math, x: Value, activation: Activation | None) -> Value:
     """The activation, to about 1e-6. An infinite argument gives the function's limit."""
     if activation is None:

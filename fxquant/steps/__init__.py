@@ -12,6 +12,7 @@ from fxquant.steps.pointwise import *  # noqa: F403
 from fxquant.steps.pools import *  # noqa: F403
 from fxquant.steps.recurrent import *  # noqa: F403
 from fxquant.steps.resizing import *  # noqa: F403
+from fxquant.steps.sampling import *  # noqa: F403
 from fxquant.steps.stacked import *  # noqa: F403
 from fxquant.steps.transformer import *  # noqa: F403
 from fxquant.steps.views import *  # noqa: F403

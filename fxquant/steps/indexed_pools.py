@@ -66,6 +66,7 @@ class MaxUnpool(Step):
     """Zeros, with each value at its index within the channel. Where indices repeat, the last value stays.
 
     The inputs are the values and the indices. These may lack the values' last axis, if its length is 1.
+    Their values decide where a NaN goes, so there is no `nan_mask`.
     """
 
     size: tuple[Size, ...]

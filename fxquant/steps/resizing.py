@@ -5,7 +5,7 @@ ONNX's Resize picks other sources than torch where the ratio is inexact; those c
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from fxquant.program.program import Unary
 from fxquant.program.shapes import image_shape, with_lengths
 from fxquant.program.sizes import Arithmetic, Dim, Shape, Shapes, Size, evaluate
 
-__all__ = ["Interpolate", "PixelShuffle", "Upsample"]
+__all__ = ["Bicubic", "Interpolate", "PixelShuffle", "Upsample"]
 
 _SMALL_OUTPUT = 128
 """The greatest height plus width for which torch resizes any layout pixel by pixel."""
@@ -172,10 +172,13 @@ class Upsample(_Resize):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interpolate(_Resize):
-    """Linear, bilinear or trilinear."""
+class _Blend(_Resize, abstract=True):
+    """A resize that weighs the inputs around each output."""
 
     align_corners: bool = False
+
+    keeps_same_length: ClassVar[bool]
+    """Whether torch copies along an axis whose length stays, whatever the scale factor."""
 
     def ratios(self, shapes: Shapes) -> list[float]:
         """Per spatial axis, the distance in the input between neighbouring outputs."""
@@ -184,8 +187,34 @@ class Interpolate(_Resize):
             if self.align_corners:
                 ratios.append((n - 1) / max(m - 1, 1))
             else:
-                ratios.append(n / m if self.scale_factor is None or n == m else 1 / self.scale_factor[axis])
+                is_copied = self.keeps_same_length and n == m
+                ratios.append(
+                    n / m if self.scale_factor is None or is_copied else 1 / self.scale_factor[axis]
+                )
         return ratios
+
+    def _write_resize(self, w: StepWriter, x: str, mode: str) -> str | None:
+        """ONNX's Resize, if that finds the same positions as torch."""
+        if not (self.align_corners or all(factor == int(factor) for factor in self.scale_factor or ())):
+            return None
+        lengths = (w.op("Unsqueeze", self._write_lengths(w, axis + 2)[1], [0]) for axis in range(self.rank))
+        kept = Dim(self.source, 0), Dim(self.source, 1)
+        sizes = w.lengths([*kept, *(w.op("Cast", m, to=INT64) for m in lengths)])
+        mapping = "align_corners" if self.align_corners else "half_pixel"
+        return w.op("Resize", x, None, None, sizes, mode=mode, coordinate_transformation_mode=mapping)
+
+    def _write_positions(self, w: StepWriter, axis: int) -> tuple[str, str]:
+        """The input's length, and where each output lies in it, without aligned corners."""
+        n, m = self._write_lengths(w, axis)
+        ratio = self._write_ratio(w, axis, n, m, (n,) * self.keeps_same_length)
+        return n, w.op("Sub", w.op("Mul", w.op("Add", w.op("Range", 0.0, m, 1.0), 0.5), ratio), 0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interpolate(_Blend):
+    """Linear, bilinear or trilinear."""
+
+    keeps_same_length = True
 
     def _neighbours(self, shapes: Shapes) -> list[tuple[torch.Tensor, ...]]:
         """Per spatial axis, the inputs before and after each output, and the second one's weight."""
@@ -216,21 +245,65 @@ class Interpolate(_Resize):
     def write_onnx(self, w: StepWriter) -> str:
         w.absorb_gain(self)
         x, rank = w.real(self.source), self.rank + 2
-        if self.align_corners or all(factor == int(factor) for factor in self.scale_factor or ()):
-            lengths = (w.op("Unsqueeze", self._write_lengths(w, axis)[1], [0]) for axis in range(2, rank))
-            kept = Dim(self.source, 0), Dim(self.source, 1)
-            sizes = w.lengths([*kept, *(w.op("Cast", m, to=INT64) for m in lengths)])
-            mapping = "align_corners" if self.align_corners else "half_pixel"
-            return w.op("Resize", x, None, None, sizes, mode="linear", coordinate_transformation_mode=mapping)
+        if resized := self._write_resize(w, x, "linear"):
+            return resized
         for axis in range(2, rank):
-            n, m = self._write_lengths(w, axis)
-            outputs = w.op("Add", w.op("Range", 0.0, m, 1.0), 0.5)
-            ratio = self._write_ratio(w, axis, n, m, (n,))
-            places = w.op("Relu", w.op("Sub", w.op("Mul", outputs, ratio), 0.5))
+            n, positions = self._write_positions(w, axis)
+            places = w.op("Relu", positions)
             first = w.op("Floor", places)
             share = w.op("Reshape", w.op("Sub", places, first), [-1, *[1] * (rank - axis - 1)])
             before, after = (_picked(w, x, at, n, axis) for at in (places, w.op("Add", first, 1.0)))
             x = w.op("Add", before, w.op("Mul", w.op("Sub", after, before), share))
+        return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bicubic(_Blend):
+    keeps_same_length = False
+
+    def check_fields(self, check: Checker) -> None:
+        super().check_fields(check)
+        check.require(self.rank == 2, "it needs 2 axes")
+
+    def _taps(self, shapes: Shapes) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
+        """Per spatial axis, the four inputs of each output, and their weights."""
+        axes, shift = [], 0.0 if self.align_corners else 0.5
+        for ratio, (n, m) in zip(self.ratios(shapes), self.lengths(shapes), strict=True):
+            first, weights = formulas.cubic_taps(MATH, torch.arange(m, device="cpu").float(), ratio, shift)
+            axes.append(((first.long() + torch.arange(4, device="cpu")[:, None]).clamp(0, n - 1), weights))
+        return axes
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        x = frame.real(self.source)
+        for axis, (taps, weights) in reversed(list(enumerate(self._taps(frame.shapes), 2))):
+            fours = [x.index_select(axis, tap) for tap in taps.to(x.device)]
+            x = formulas.weighted_sum(fours, [along(weight.to(x.device), 3 - axis) for weight in weights])
+        return x
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        for axis, (taps, _) in enumerate(self._taps(reach.shapes), 2):
+            if mask.shape[axis] > 1:
+                mask = np.logical_or.reduce(mask.take(taps.numpy(), axis), axis)
+        return mask
+
+    def write_onnx(self, w: StepWriter) -> str:
+        w.absorb_gain(self)
+        x = w.fenced(
+            w.real(self.source)
+        )  # Its results overshoot the input's grid, on which OpenVINO would keep them.
+        if resized := self._write_resize(w, x, "cubic"):
+            return resized
+        for axis in (3, 2):
+            n, places = self._write_positions(w, axis)
+            before, terms = w.op("Floor", places), []
+            share = w.op("Reshape", w.op("Sub", places, before), [-1, *[1] * (3 - axis)])
+            for shift, (leading, *coefficients) in enumerate(formulas.CUBIC, -1):
+                weight = w.constant(leading)
+                for coefficient in coefficients:
+                    weight = w.op("Add", w.op("Mul", weight, share), coefficient)
+                tap = _picked(w, x, w.op("Relu", w.op("Add", before, float(shift))), n, axis)
+                terms.append(w.op("Mul", tap, weight))
+            x = w.op("Sum", *terms)
         return x
 
 

@@ -112,6 +112,16 @@ def interpolate(rng):
     return replace(case, step=step, oracle=lambda x: F.interpolate(x, size, factor, mode, align))
 
 
+def bicubic(rng):
+    x, size, factor, align = image(rng, 2, least=2, batched=True), None, None, rng.random() < 0.3
+    if rng.random() < 0.4:
+        size = rng.randint(1, 20), rng.randint(1, 20)
+    else:
+        factor = tuple(rng.choice([2.0, 4.0, 1.0, 1.05, 0.5, 1.7]) for _ in range(2))
+    step = steps.Bicubic(**UNNAMED, size=size, scale_factor=factor, align_corners=align)
+    return Case(step, [x], lambda x: F.interpolate(x, size, factor, "bicubic", align), channel_axis=-3)
+
+
 def pixel_shuffle(rng):
     r, inverse = rng.randint(1, 4), rng.random() < 0.4
     x = image(rng, rng.choice([2, 2, 2, 3]), channels=rng.choice(CHANNELS[:7]))
@@ -226,6 +236,7 @@ def view(rng):
         pad,
         upsample,
         interpolate,
+        bicubic,
         pixel_shuffle,
         divide,
         max_pool,

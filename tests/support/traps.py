@@ -633,7 +633,7 @@ def case_interpolate_bilinear():
 
 @_case
 def case_interpolate_bicubic():
-    """Bicubic resizing has no int8 kernel."""
+    """Bicubic resizing overshoots the range of its input."""
     return _two(lambda m, x: m.b(F.interpolate(m.a(x), scale_factor=2, mode="bicubic")))
 
 
