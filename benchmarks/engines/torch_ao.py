@@ -31,4 +31,6 @@ def load(workload: Workload, batch: int, threads: int) -> Runner:
     def write(path: Path) -> None:
         torch.jit.trace(convert(workload), workload.inputs(1), check_trace=False).save(str(path))
 
+    if any(isinstance(module, torch.nn.MaxUnpool2d) for module in workload.model().modules()):
+        return convert(workload)  # torch.jit cannot trace an unpool
     return torch.jit.load(workload.cached("torch-ao.pt", write))
