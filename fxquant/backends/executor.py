@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxquant.backends import trimming
+from fxquant.backends import shuffles, trimming
 from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.core.forks import no_forks
 from fxquant.program import codec, dataflow, shapes, stages
@@ -166,7 +166,7 @@ class Executable:
                 backends.append(backend)
             else:
                 self._report_unavailable(reason)
-        program = self.program
+        program, constants = shuffles.finished_early(self.program, constants)
         if ranks:
             names = (*program.inputs, *(name for step in program.steps for name in step.output_names))
             program = trimming.trimmed(program, dict(zip(names, ranks, strict=True)))

@@ -32,6 +32,8 @@ class KernelOp(Op):
     """torch does it for free, so it joins a region only between two steps that compute something."""
     starts_region = False
     """The op is worth a region of its own. Others join one only if they are connected to such an op."""
+    joins_readers = False
+    """torch's op is so slow that a call joins the region that reads it, even with no path to or from a layer."""
     fuses_activation = False
     """Its step has an `activation`, into which a following one goes."""
     weighs_operands = False

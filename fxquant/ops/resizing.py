@@ -98,6 +98,7 @@ class Interpolate(KernelOp):
 @register_op
 class Bicubic(KernelOp):
     name = "bicubic"
+    joins_readers = True
     spellings = (
         _InModes(_GENERAL, optional=_SETTINGS, implied={"modes": ("bicubic",)}),
         Spelling(

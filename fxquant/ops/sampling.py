@@ -19,6 +19,7 @@ _NUMBERED = {"mode": ("bilinear", "nearest", "bicubic"), "padding_mode": ("zeros
 @register_op
 class GridSample(KernelOp):
     name = "grid_sample"
+    joins_readers = True
     spellings = (
         Spelling(
             (F.grid_sample,),

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fxquant
 from fxquant import steps
 from fxquant.backends.executor import Executable
+from fxquant.backends.shuffles import finished_early
 from fxquant.program.program import Program
 from tests.kernels.harness import UNNAMED, seeded
-from tests.support.checks import assert_matches, converted_on
+from tests.support.checks import assert_matches, converted_on, prepared_on, sqnr
 from tests.support.nets import net
 from tests.support.strict import no_fallback  # noqa: F401
 
@@ -74,3 +76,29 @@ def test_a_channels_last_classifier_resizes_as_in_that_layout(backend):
     quantized = converted_on(model, (x,), backend=backend)
     for given in (x, x.contiguous(memory_format=torch.channels_last)):
         assert_matches(model, quantized, (given,), 25)
+
+
+@pytest.mark.parametrize("activation", [nn.PReLU(init=-0.3), nn.GELU()], ids=["prelu", "gelu"])
+@pytest.mark.parametrize("spread", [1, 100], ids=["plain", "smoothed"])
+@torch.no_grad()
+def test_a_conv_takes_the_activation_from_behind_its_shuffle(activation, spread):
+    up, last = nn.Conv2d(4, 80, 3), nn.Conv2d(20, 3, 3)
+    up.weight[:8] *= spread
+    last.weight[:, :2] /= spread
+    model, x = nn.Sequential(up, nn.PixelShuffle(2), activation, last).eval(), torch.randn(8, 4, 9, 7)
+    reference = fxquant.convert_to_reference_fx(prepared_on(model, (x,)))
+    native, portable = (fxquant.lower_fx(reference, backend=name) for name in ("native", "portable"))
+    assert torch.equal(native(x), portable(x)) and sqnr(reference(x), native(x)) > 55
+    program, _ = finished_early(native.region_0.program, native.region_0.constants)
+    conv = next(step for step in program.steps if step.name == "0")
+    assert conv.activation and bool(program.formats[conv.output].gain) == (spread > 1)
+
+
+def test_a_bicubic_skip_joins_the_region_that_it_is_added_in():
+    def forward(m, x):
+        return F.pixel_shuffle(m.up(x), 2) + F.interpolate(x, scale_factor=2, mode="bicubic")
+
+    model, x = net(forward, up=nn.Conv2d(3, 12, 3, padding=1)), torch.randn(4, 3, 9, 7)
+    quantized = converted_on(model, (x,))
+    assert [row.name for row in fxquant.summary(quantized).rows if row.kernel == "torch"] == []
+    assert_matches(model, quantized, (x,), 35)

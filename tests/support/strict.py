@@ -5,6 +5,7 @@ import pytest
 from fxquant import steps
 from fxquant.backends.executor import Executable
 from fxquant.backends.portable import PortableSegment
+from fxquant.backends.shuffles import finished_early
 from fxquant.program import shapes
 from fxquant.program.program import STEP_TYPES
 
@@ -30,7 +31,8 @@ def no_fallback(monkeypatch):
         segment, results = original(executable, stage, arguments, *rest)
         if not isinstance(segment, PortableSegment):
             return segment, results
-        known = shapes.infer(stage.program, executable.constants, [x.shape for x in arguments])
+        _, constants = finished_early(executable.program, executable.constants)
+        known = shapes.infer(stage.program, constants, [x.shape for x in arguments])
         if executable.backend != "portable" and not any(0 in shape for shape in known.values()):
             missed = [
                 f"{s.name} ({type(s).__name__})" for s in stage.program.steps if not _needs_no_kernel(s)

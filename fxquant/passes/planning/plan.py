@@ -150,7 +150,8 @@ def _stranded(calls: Mapping[Node, KernelCall]) -> list[Node]:
     kept: set[Node] = set()
     for node, call in calls.items():
         is_inner = not call.op.is_view or (node in before_work and call["input"] in kept)
-        if is_inner and (node in after_layer or node in before_layer):
+        joins = call.op.joins_readers and any(user in after_layer for user in node.users)
+        if is_inner and (node in after_layer or node in before_layer or joins):
             kept.add(node)
     return [node for node in calls if node not in kept]
 

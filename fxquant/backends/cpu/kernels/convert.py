@@ -13,4 +13,7 @@ class ConvertKernel(StepKernel[Convert]):
     def plan(self, plan: LaunchPlan) -> None:
         names = self.step.inputs[0], self.step.output
         source = plan.view(names[0])
+        if plan.formats.get(names[0]) == plan.formats.get(names[1]):
+            plan.alias(names[1], source)
+            return
         plan.copy(source, plan.output(names[1], plan.best_axis(names[1], source)), names)

@@ -10,11 +10,11 @@ from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.elementwise import launch_map
-from fxquant.backends.cpu.kernels.operands import Operand, as_float, readable, wide_vectors, writable
+from fxquant.backends.cpu.kernels.operands import Operand, readable, wide_vectors, writable
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program import dataflow, formulas
-from fxquant.steps import Interpolate, PixelShuffle, Upsample
+from fxquant.steps import Interpolate, Upsample
 
 _TASK_BYTES = 16384
 
@@ -127,37 +127,3 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
             tasks = y.shape[0] * math.prod(y.shape[2:-1]) * blocks
             arguments |= {"channels": y.shape[1], "shift": shift, "lag": lag}
             plan.launch(code, tasks, block=block, blocks=blocks, **arguments)
-
-
-@implements(PixelShuffle)
-class PixelShuffleKernel(StepKernel[PixelShuffle]):
-    """A copy between two views of the shape (..., r, r, channels, height, width).
-
-    The deep tensor has `r * r` times those channels, and the fine one `r` times that height and width.
-    """
-
-    name = "pixel shuffle"
-    keeps_layout = True
-
-    def plan(self, plan: LaunchPlan) -> None:
-        step, r = self.step, self.step.factor
-        source = Operand(step.source, plan.view(step.source))
-        if plan.gain_axis(step.source) is not None:
-            source = as_float(plan, step.source, -3)
-        axis = -3 if plan.best_axis(step.output, source.view) == -3 else -1
-        with writable(plan, step.output, axis, gain_allowed=axis == -3 and not step.inverse) as output:
-            deep, fine = (output.view, source.view) if step.inverse else (source.view, output.view)
-            *batch, channels, _, _ = fine.shape
-            shape = (*batch, r, r, channels, *deep.shape[-2:])
-            (*outer, c, h, w), (*fine_outer, fine_c, fine_h, fine_w) = deep.strides, fine.strides
-            deep = deep.restrided(shape, (*outer, r * c, c, r * r * c, h, w))
-            fine = fine.restrided(shape, (*fine_outer, fine_h, fine_w, fine_c, r * fine_h, r * fine_w))
-            x, y = (fine, deep) if step.inverse else (deep, fine)
-            if c == deep.itemsize and fine_c == fine.itemsize and channels > 1:
-                # Each pixel's channels are first sorted by their place in the square. That is a transposition,
-                # and the rest is a copy of rows; in one go, every element would be gathered singly.
-                between = plan.temporary((*batch, *shape[-2:], r, r, channels), -1, x.itemsize)
-                between = between.permuted([*range(len(batch)), -3, -2, -1, -5, -4])
-                plan.copy(x, between)
-                x = between
-            plan.copy(x, y, (source.name, output.name))
