@@ -30,6 +30,9 @@ from fxquant.backends.cpu.targets import Target
 
 _BOX_BYTES = 20 << 10
 _MOST_COLUMNS = 56
+_SHARED_PIXELS = 48
+"""With this many pixels for each thread, the pointwise convs on either side share out rows, not channels. Doing
+the same keeps a pixel in one core's cache from layer to layer."""
 
 
 class Shape(NamedTuple):
@@ -205,6 +208,8 @@ class Depthwise(Algorithm):
         column_bands = ceil_div(width, columns)
         others = sizes.batch * depth * column_bands * self.blocks
         wanted = max(ceil_div(height, most), ceil_div(4 * (plan.threads - 1), others))
+        if sizes.batch * depth == 1 and height * width >= _SHARED_PIXELS * plan.threads:
+            wanted = round_up(wanted, plan.threads)
         rows = ceil_div(height, wanted)
         row_bands = ceil_div(height, rows)
         plane_stride = (rows * self.stride + halo) * line_stride
