@@ -1,6 +1,6 @@
 """One identity per op, however a call is spelled: module, function or method, by position or keyword."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -27,6 +27,8 @@ class Spelling:
     """Further parameters in order, with their defaults."""
     implied: Mapping[str, Any] = field(default_factory=dict)
     """What this spelling leaves no choice about, such as the limits of `relu6`."""
+    only_if: Callable[[Mapping[str, Any]], bool] | None = None
+    """Given the arguments: for a new op that takes over some of the calls that an older one has no step for."""
 
     def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
         """The call's arguments by name, or None if they don't fit."""
@@ -39,7 +41,8 @@ class Spelling:
             return None
         settings = {name: _plain(getattr(module, name)) for name in names[1:] if hasattr(module, name)}
         bound = {**self.optional, **settings, **dict(zip(names, args, strict=False)), **node.kwargs}
-        return {**bound, **self.implied} if len(bound) == len(names) else None
+        fits = len(bound) == len(names) and (self.only_if is None or self.only_if(bound))
+        return {**bound, **self.implied} if fits else None
 
 
 def _plain(setting: Any) -> Any:

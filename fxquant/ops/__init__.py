@@ -8,6 +8,7 @@ from fxquant.ops import (  # noqa: F401
     conv,
     einsum,
     embedding,
+    functions,
     generation,
     indexed_pooling,
     indexing,

@@ -58,13 +58,13 @@ class Activation(KernelOp):
     def activation(self, call: Call) -> steps.Activation:
         match call["kind"]:
             case "clamp":
-                return _clamp(_number(call, "min"), _number(call, "max"))
+                return clamp(plain_number(call, "min"), plain_number(call, "max"))
             case "hardtanh":
-                return _clamp(_number(call, "min_val"), _number(call, "max_val"))
+                return clamp(plain_number(call, "min_val"), plain_number(call, "max_val"))
             case "leaky_relu":
-                return steps.Activation("leaky_relu", slope=_number(call, "negative_slope") or 0.0)
+                return steps.Activation("leaky_relu", slope=plain_number(call, "negative_slope") or 0.0)
             case "elu":
-                return steps.Activation("elu", slope=_number(call, "alpha") or 0.0)
+                return steps.Activation("elu", slope=plain_number(call, "alpha") or 0.0)
             case "gelu" if setting(call, "approximate") == "tanh":
                 return steps.Activation("gelu_tanh")
         return steps.Activation(call["kind"])
@@ -98,14 +98,14 @@ class PRelu(KernelOp):
         yield from each((F.prelu, torch.prelu, "prelu"), random_weight(4))
 
 
-def _number(call: Call, name: str) -> float | None:
+def plain_number(call: Call, name: str) -> float | None:
     value = setting(call, name)
     if isinstance(value, torch.Tensor) or (value is not None and math.isnan(value)):
         raise Unsupported(f"its {name} is not a plain number")
     return None if value is None else float(value)
 
 
-def _clamp(low: float | None, high: float | None) -> steps.Activation:
+def clamp(low: float | None, high: float | None) -> steps.Activation:
     low, high = None if low == -math.inf else low, None if high == math.inf else high
     if low is not None and high is not None and low > high:
         raise Unsupported("its lower limit is above its upper one")

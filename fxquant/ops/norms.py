@@ -1,4 +1,4 @@
-"""Batch, layer, RMS, group and instance norm."""
+"""Batch, layer, RMS, group and instance norm, and the variances that other norms are written with."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, random_weight, spatial
+from fxquant.program.checks import LARGEST
 
 aten = torch.ops.aten
 _AFFINE = {"weight": None, "bias": None}
@@ -128,6 +129,39 @@ class GroupNorm(KernelOp):
         yield from each(self.spellings[0].targets[1:], 2, random_weight(4), random_weight(4))
         for rank, spelling in enumerate(self.spellings[1:], start=1):
             yield from each(spelling, 4, affine=rank == 2, shape=spatial(rank))
+
+
+class _Spread(KernelOp):
+    def step(self, call: Call, build: StepBuilder) -> steps.Variance:
+        axes = per_axis(call, "dim", 1)
+        if len(axes) != 1 or type(axes[0]) is not int or not setting(call, "keepdim"):
+            raise Unsupported("it is not along one axis, with keepdim")
+        given = (setting(call, name) for name in ("correction", "unbiased"))
+        correction = next((float(number) for number in given if number is not None), 1.0)
+        if not 0 <= correction <= LARGEST:
+            raise Unsupported(f"its correction is {correction}")
+        common = build.common(call["input"])
+        return steps.Variance(**common, axis=axes[0], correction=correction, root=self.name == "std")
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], 1, keepdim=True) + each(self.spellings[0], -1, False, True)
+        yield Sample(self.name, dim=(2,), keepdim=True, correction=2)
+        yield Sample(self.name, dim=(2, 3), keepdim=True, in_float=True)
+
+
+_SPREAD = {"dim": None, "unbiased": None, "keepdim": False, "correction": None}
+
+
+@register_op
+class Variance(_Spread):
+    name = "var"
+    spellings = (Spelling((torch.var, "var", aten.var), optional=_SPREAD),)
+
+
+@register_op
+class Deviation(_Spread):
+    name = "std"
+    spellings = (Spelling((torch.std, "std", aten.std), optional=_SPREAD),)
 
 
 def _affine(call: Call, build: StepBuilder) -> dict[str, Any]:

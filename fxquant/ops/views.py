@@ -1,6 +1,8 @@
 """Ops that rearrange a tensor, or do nothing at all in eval mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +11,12 @@ from torch.fx import Node
 
 from fxquant import steps
 from fxquant.core.torch_private.exporting import UNSAFE_VIEW
-from fxquant.graph.edits import bypass, respell
+from fxquant.graph.edits import bypass, is_constant, respell
 from fxquant.graph.facts import tensor_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
-from fxquant.ops.samples import Sample, each, spatial
+from fxquant.ops.samples import Sample, each, random_weight, spatial
 
 aten = torch.ops.aten
 
@@ -102,6 +104,27 @@ class Reshape(View):
     def samples(self) -> Iterator[Sample]:
         yield from each(self.spellings[0], (-1, 8, 18))
         yield Sample(lambda x: x.view(x.size(0), x.size(2) * 2, -1))
+
+
+def _is_stored_with_computed_shape(args: Mapping[str, Any]) -> bool:
+    return (
+        isinstance(args["input"], Node) and args["input"].op == "get_attr" and not is_constant(args["shape"])
+    )
+
+
+@register_op
+class ReshapeParameter(Reshape):
+    """`weight.view(1, x.size(1), 1, 1)`. As a torch op it would end the region that computes `x`."""
+
+    name = "reshape_parameter"
+    operands = Operands.FLOAT
+    is_view = False
+    spellings = (replace(Reshape.spellings[0], only_if=_is_stored_with_computed_shape),)
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x, weight: x * weight.view(1, x.size(1), 1, 1), random_weight(4))
+        yield Sample(lambda x, weight: x * weight.reshape(x.size(1), 1, 1), random_weight(4))
+        yield Sample(lambda x, weight: x * torch.reshape(weight, (x.size(1), 1, 1)), random_weight(4))
 
 
 @register_op

@@ -187,7 +187,7 @@ EXP2 = (0.693147143, 0.240223511, 0.0555050032, 0.00966626429, 0.00133335256)
 _TAIL = (2 ** (1 / 16), 0.052074529, 0.0220817116, 0.00341219357, 4.93144218e-5, 4.72797135e-5, 6.14660825e-6)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     y = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         y = (y + coefficient) * x
@@ -198,7 +198,7 @@ def _exp2_parts(m: Math, exponent: Value) -> tuple[Value, Value]:
     """A power of two and a remainder that add up to `2 ** exponent`, for exponents in -126..126."""
     whole = m.round(exponent)
     power, fraction = m.power_of_two(whole), exponent - whole
-    return power, _polynomial(fraction, EXP2) * fraction * power
+    return power, polynomial(fraction, EXP2) * fraction * power
 
 
 def _over_one_plus_exp2(m: Math, numerator: Value, exponent: Value) -> Value:
@@ -259,7 +259,7 @@ def _mish(m: Math, x: Value) -> Value:
 
 def _gelu(m: Math, x: Value) -> Value:
     size = m.minimum(m.absolute(x), 12.0)
-    inverse_tail = _polynomial(size, _TAIL)
+    inverse_tail = polynomial(size, _TAIL)
     for _ in range(4):
         inverse_tail = inverse_tail * inverse_tail
     return m.maximum(x, 0.0) - m.divide(size, inverse_tail)

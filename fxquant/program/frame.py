@@ -11,6 +11,7 @@ import torch
 
 from fxquant.program import formulas
 from fxquant.program.formats import Constants, Quant, rounding_of, scale_of
+from fxquant.program.functions import ROOT_OF_HALF_BITS
 from fxquant.program.sizes import Shapes
 
 
@@ -22,12 +23,21 @@ class TensorMath:
     absolute = staticmethod(torch.abs)
     divide = staticmethod(torch.div)
     round = staticmethod(torch.round)
+    where = staticmethod(torch.where)
 
     def constant(self, number: float, like: torch.Tensor) -> torch.Tensor:
         return torch.full_like(like, number)
 
     def power_of_two(self, exponent: torch.Tensor) -> torch.Tensor:
         return ((exponent.to(torch.int32) + 127) << 23).view(torch.float32)
+
+    def sqrt(self, x: torch.Tensor) -> torch.Tensor:
+        """Through float64, since torch's float32 roots are not always the nearest."""
+        return x.double().sqrt().float()
+
+    def split_exponent(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        exponent = (x.view(torch.int32) - ROOT_OF_HALF_BITS) >> 23
+        return exponent.float(), (x.view(torch.int32) - (exponent << 23)).view(torch.float32)
 
 
 MATH: Any = TensorMath()

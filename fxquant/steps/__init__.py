@@ -3,6 +3,7 @@
 from fxquant.program.formulas import Activation as Activation
 from fxquant.steps.bags import *  # noqa: F403
 from fxquant.steps.convs import *  # noqa: F403
+from fxquant.steps.functions import *  # noqa: F403
 from fxquant.steps.generation import *  # noqa: F403
 from fxquant.steps.indexed_pools import *  # noqa: F403
 from fxquant.steps.layers import *  # noqa: F403

@@ -15,10 +15,10 @@ from fxquant.program.nan_masks import Mask, Reach, any_along, within_groups
 from fxquant.program.onnx.activations import activated
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Unary
-from fxquant.program.shapes import expect_channels
-from fxquant.program.sizes import Shape, Shapes
+from fxquant.program.shapes import expect_channels, normal_axis
+from fxquant.program.sizes import Dim, Shape, Shapes
 
-__all__ = ["GroupNorm", "LayerNorm"]
+__all__ = ["GroupNorm", "LayerNorm", "Variance"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +94,41 @@ class GroupNorm(Unary):
         normal = w.op("InstanceNormalization", rows, ones, 0 * ones, epsilon=float(self.eps))
         y = _write_scaled(self, w, w.op("Reshape", normal, w.op("Shape", x)), w.rank(self.output) - 2)
         return activated(w, self, y, self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variance(Unary):
+    """Along one axis, which stays with a length of one. With `root`, the standard deviation."""
+
+    axis: int
+    correction: float
+    root: bool
+
+    mixing = Mixing(None)
+
+    def check_fields(self, check: Checker) -> None:
+        check.require(0 <= self.correction <= FLOAT32.max, f"its correction is {self.correction}")
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        shape = shapes[self.source]
+        axis = normal_axis(self, self.axis, shape)
+        return (*shape[:axis], 1, *shape[axis + 1 :])
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        x = frame.real(self.source).double()
+        squares = (x - x.mean(self.axis, keepdim=True)).square().sum(self.axis, keepdim=True)
+        variance = squares / max(x.shape[self.axis] - self.correction, 0.0)
+        return (variance.sqrt() if self.root else variance).float()
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return any_along(mask, self.axis)
+
+    def write_onnx(self, w: StepWriter) -> str:
+        x, axes = w.fenced(w.real(self.source)), [self.axis % w.rank(self.source)]
+        centred = w.op("Sub", x, w.op("ReduceMean", x, axes))
+        count = w.op("Sub", w.float_length(Dim(self.source, axes[0])), float(self.correction))
+        variance = w.op("Div", w.op("ReduceSum", w.op("Mul", centred, centred), axes), w.op("Relu", count))
+        return w.op("Sqrt", variance) if self.root else variance
 
 
 def _check(step: LayerNorm | GroupNorm, check: Checker, width: int) -> None:

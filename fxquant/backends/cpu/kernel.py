@@ -23,6 +23,11 @@ class StepKernel(Generic[S]):
     def __init__(self, step: S, resources: Resources) -> None:
         self.step, self.resources = step, resources
 
+    @property
+    def step_names(self) -> list[str]:
+        """Of the stored program's steps that it computes."""
+        return [self.step.name]
+
     @classmethod
     def supports(cls, step: S, program: Program, constants: Constants) -> bool:
         return True

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fxquant.backends.cpu import plan_budget
+from fxquant.backends.cpu.chains import chained
 from fxquant.backends.cpu.codegen.builder import NAN_FLAG
 from fxquant.backends.cpu.codegen.residency import release_compiler
 from fxquant.backends.cpu.flow import Flow
@@ -74,6 +75,7 @@ class NativeSegment:
     """Runs a program whose steps all have kernels. Any number of threads may call it at once."""
 
     def __init__(self, program: Program, constants: Constants, target: Target | None = None) -> None:
+        program = chained(program)
         self._resources = Resources(program, constants, target or current_target())
         self._runner = Runner(self._resources.target)
         self._scratch = ScratchPool.shared()
@@ -101,7 +103,7 @@ class NativeSegment:
 
     def kernels(self) -> dict[str, str]:
         """The kernel for each step name. A layer settles on its algorithm at the first call."""
-        return {kernel.step.name: f"native {kernel.name}" for kernel in self._kernels}
+        return {name: f"native {kernel.name}" for kernel in self._kernels for name in kernel.step_names}
 
     def __call__(
         self,

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 from fxquant.backends.cpu.codegen.values import BOOL, F32, I32, I64, PTR, Operand, Type, Value
+from fxquant.program.functions import ROOT_OF_HALF_BITS
 
 
 class InstructionSet(Protocol):
@@ -122,6 +123,10 @@ class Instructions:
     def power_of_two(self, whole: Value) -> Value:
         """`2 ** whole` for a whole float in -126..127."""
         return ((whole.to(I32) + 127) << 23).view(F32)
+
+    def split_exponent(self, x: Value) -> tuple[Value, Value]:
+        exponent = (x.view(I32) - ROOT_OF_HALF_BITS) >> 23
+        return exponent.to(F32), (x.view(I32) - (exponent << 23)).view(F32)
 
     def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
         """`a * b + c`, fused where the CPU can: only for exact results, or those with a tolerance."""

@@ -1,147 +1,209 @@
-"""Activations, arithmetic with broadcasting, and per-channel affine maps."""
+"""Elementwise steps, alone or in chains: each becomes terms of an expression for `row_map`."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 
-from fxquant.backends.cpu.blocks import block_arguments, outer_offsets
-from fxquant.backends.cpu.codegen import Builder, Value
-from fxquant.backends.cpu.formats import Storage, Stored
+from fxquant import steps
+from fxquant.backends.cpu.chains import KINDS, Chain, summed_axis
+from fxquant.backends.cpu.expressions import Expression, Terms
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.operands import Operand, constant_operand, readable, wide_vectors, writable
-from fxquant.backends.cpu.memory import View
+from fxquant.backends.cpu.kernels.group_norm import GroupStatistics
+from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, constant_operand, readable, writable
+from fxquant.backends.cpu.kernels.row_map import launch_map
+from fxquant.backends.cpu.memory import Address
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
-from fxquant.program import formulas
-from fxquant.steps import Activate, Activation, Affine, Binary, PRelu
+from fxquant.program.formats import rounding_of, scale_of
+from fxquant.program.program import Step
+from fxquant.program.shapes import output_shapes
+from fxquant.program.sizes import Shape, Shapes
 
-_TASK_ELEMENTS = 8192
-
-_OPERATIONS: dict[str, Callable[..., Value]] = {
-    "copy": lambda x: x,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "truediv": operator.truediv,
-    "affine": lambda x, scale, shift: x * scale + shift,
-    "prelu": lambda x, slope: formulas.prelu(x.code, x, slope),
-    "normalise": lambda x, mean, scale, shift: (x - mean) * scale + shift,
-}
+_ROOT = ("power", 0.5)
 
 
-def map_rows(
-    k: Builder,
-    operation: str,
-    activation: Activation | None,
-    storages: tuple[Storage, ...],
-    repeated: tuple[bool, ...],
-) -> None:
-    """A task is a block of rows and columns. Operand 0 is the output; `repeated` ones vary only by row."""
-    operands = [Stored(k, f"x{index}", storage) for index, storage in enumerate(storages)]
-    rows, columns, block_rows, block_columns = k.integers("rows columns block_rows block_columns")
-    with k.tasks() as task:
-        index, row_block, column_block = k.unravel(task, *k.integers("row_blocks column_blocks"))
-        offsets = outer_offsets(k, index, len(operands))
-        first_row, first = row_block * block_rows, column_block * block_columns
-        with k.loop(first_row, k.minimum(first_row + block_rows, rows)) as row:
-            starts = [
-                x.pointer + offset + row * k.integer(f"{x.name}_pitch")
-                for x, offset in zip(operands, offsets, strict=True)
-            ]
-            inputs = list(zip(operands, starts, repeated, strict=True))[1:]
-            one = k.value(1, row.type)
-            numbers = {x: x.load(start, 0, one).lane(0).splat(k.lanes) for x, start, once in inputs if once}
-            for at, count, valid in wide_vectors(k, k.minimum(block_columns, columns - first)):
-                column = first + at
-                arguments = [
-                    [numbers[x]] * count if once else x.load_vectors(start, column, count, valid)
-                    for x, start, once in inputs
-                ]
-                computed = map(_OPERATIONS[operation], *arguments)
-                results = [formulas.activate(k, y, activation) for y in computed]
-                if operation == "truediv" and valid is not None:
-                    # Lanes past the end divide by anything, and their NaN must not count.
-                    results = [k.where(k.first_lanes(valid, k.lanes), results[0], 0.0)]
-                place = starts[0] + column * operands[0].itemsize
-                may_be_nan = "float" in storages[1:] or operation == "truediv"
-                operands[0].store(results, place, column, valid, may_be_nan)
+class _Vector(NamedTuple):
+    """A constant with a number for each channel."""
+
+    address: Address
+    shape: Shape
 
 
-def _merged_axes(views: Sequence[View], axis: int, keep_columns: bool) -> list[list[int]]:
-    """A size and each view's stride for `axis`, then for the others, joined where all views allow it."""
-    axes = [list(entry) for entry in zip(views[0].shape, *(v.strides for v in views), strict=True)]
-    merged = [axes.pop(axis)]
-    for size, *strides in sorted((entry for entry in axes if entry[0] > 1), key=lambda entry: entry[1]):
-        last, joinable = merged[-1], len(merged) > 1 or not keep_columns
-        if joinable and strides == [last[0] * stride for stride in last[1:]]:
-            last[0] *= size
-        else:
-            merged.append([size, *strides])
-    return merged if len(merged) > 1 else [*merged, [1] + [0] * len(views)]
+class _Statistic(NamedTuple):
+    """One of the three that `GroupStatistics` gives for a member."""
+
+    member: str
+    position: int
 
 
-def launch_map(
-    plan: LaunchPlan,
-    output: Operand,
-    inputs: Sequence[Operand],
-    axis: int,
-    operation: str = "copy",
-    activation: Activation | None = None,
-) -> None:
-    """`output = activation(operation(*inputs))`. All are contiguous along `axis`, or broadcast along it."""
-    operands, shape = [output, *inputs], output.view.shape or (1,)
-    views = [operand.view.expanded(shape) for operand in operands]
-    if shape[axis] == 1:
-        # A stride that is never used may be the one that lets the axis join the next.
-        strides = [[*v.strides[:axis], v.itemsize, *v.strides[len(shape) + axis + 1 :]] for v in views]
-        views = [view.restrided(shape, new) for view, new in zip(views, strides, strict=True)]
-    storages = tuple(operand.storage(plan) for operand in operands)
-    (columns, *column_strides), (rows, *pitches), *outer = _merged_axes(views, axis, "gained" in storages)
-    block_columns = min(columns, _TASK_ELEMENTS)
-    arguments = block_arguments(outer, rows, columns, _TASK_ELEMENTS // block_columns, block_columns)
-    arguments |= {f"x{index}_pitch": pitch for index, pitch in enumerate(pitches)}
-    for index, operand in enumerate(operands):
-        arguments |= operand.arguments(plan, f"x{index}")
-    repeated = tuple(stride == 0 for stride in column_strides)
-    plan.launch(plan.resources.routine(map_rows, operation, activation, storages, repeated), **arguments)
+_Source = str | _Vector | _Statistic
 
 
-Elementwise = Activate | Binary | Affine | PRelu
+class _Pass(NamedTuple):
+    expression: Expression
+    inputs: list[_Source]
+    numbers: list[float]
 
 
-@implements(Activate, Binary, Affine, PRelu)
-class ElementwiseKernel(StepKernel[Elementwise]):
+@implements(*KINDS, Chain)
+class ElementwiseKernel(StepKernel[Step]):
+    """Members with as many elements as the result, or with one for each row, are computed in the same pass. A
+    smaller one, such as a gate for each channel, would be computed over and over, and gets a pass of its own."""
+
     name = "elementwise"
     keeps_layout = True
 
-    def __init__(self, step: Elementwise, resources: Resources) -> None:
+    def __init__(self, step: Step, resources: Resources) -> None:
         super().__init__(step, resources)
-        self._operation, vectors = "copy", []
-        if isinstance(step, Affine):
-            self._operation = "affine"
-            vectors = [resources.constants[step.scale], resources.constants[step.shift]]
-        elif isinstance(step, PRelu):
-            self._operation, vectors = "prelu", [resources.constants[step.slopes]]
-        elif isinstance(step, Binary):
-            self._operation = step.op
-            if step.scalar is not None:
-                vectors = [torch.tensor([step.scalar], dtype=torch.float64, device="cpu").float()]
-        self._vectors = [(resources.constant(vector), len(vector)) for vector in vectors]
+        members = step.members if isinstance(step, Chain) else (step,)
+        self._members = {member.output: member for member in members}
+        self._sums = {m.output: axis for m in members if (axis := summed_axis(m)) is not None}
+        self._passes: dict[Hashable, _Pass] = {}
+        self._vectors: dict[Hashable, Address] = {}
+        self._norms = {
+            m.output: GroupStatistics(m, resources) for m in members if isinstance(m, steps.GroupNorm)
+        }
+        self.name = ("group norm" if self._norms else self.name) + " chain" * (len(members) > 1)
+
+    @property
+    def step_names(self) -> list[str]:
+        return [member.name for member in self._members.values()]
 
     def plan(self, plan: LaunchPlan) -> None:
-        step, axis = self.step, self._lane_axis(plan)
-        trailing = (1,) * (len(plan.shapes[step.output]) - 2) if isinstance(step, Affine | PRelu) else ()
-        inputs = [readable(plan, name, axis) for name in step.inputs]
-        inputs += [constant_operand(address, (length, *trailing)) for address, length in self._vectors]
+        step, shapes = self.step, plan.shapes
+        if isinstance(step, Chain):
+            shapes = {name: shapes[name] for name in step.inputs}
+            for member in step.members:
+                shapes.update(output_shapes(member, self.resources.program, self.resources.constants, shapes))
+        axis = self._lane_axis(plan, shapes)
+        inputs, arguments = self._prepare(plan, shapes, step.output, axis)
         views = [operand.view for operand in inputs]
         read_once = [a for a in views if all(a.buffer is not b.buffer or a == b for b in views)]
         with writable(plan, step.output, axis, over=read_once) as output:
-            launch_map(plan, output, inputs, axis, self._operation, getattr(step, "activation", None))
+            launch_map(plan, output, inputs, axis, *arguments)
 
-    def _lane_axis(self, plan: LaunchPlan) -> int:
+    def _lane_axis(self, plan: LaunchPlan, shapes: Shapes) -> int:
         step = self.step
-        largest = max(step.inputs, key=lambda name: math.prod(plan.shapes[name]))
+        for name in reversed(self._sums):
+            if name == step.output or shapes[self._members[name].inputs[0]] == shapes[step.output]:
+                return self._axis_of(name, shapes)
+        if any(shapes[name] == shapes[step.output] for name in self._norms):
+            return 1 - len(shapes[step.output])
+        largest = max(step.inputs, key=lambda name: math.prod(shapes[name]))
         gained = plan.gain_axis(step.output) or plan.gain_axis(largest)
         return gained or plan.best_axis(step.output, plan.view(largest))
+
+    def _axis_of(self, name: str, shapes: Shapes) -> int:
+        return self._sums[name] % len(shapes[name]) - len(shapes[name])
+
+    def _prepare(
+        self, plan: LaunchPlan, shapes: Shapes, name: str, axis: int
+    ) -> tuple[list[Operand], tuple[Any, ...]]:
+        """The inputs of the pass for the member `name`, and the rest of `launch_map`'s arguments."""
+        shape = shapes[self._members[name].inputs[0] if name in self._sums else name]
+        row = (*shape[:axis], 1, *shape[axis:][1:])
+
+        def fits(member: Step) -> bool:
+            if member.output in self._sums:
+                return shapes[member.inputs[0]] == shape and self._axis_of(member.output, shapes) == axis
+            return shapes[member.output] == shape or shapes[member.output] == row
+
+        key = name, len(shape), *map(fits, self._members.values())
+        if key not in self._passes:
+            inside = {member.output for member in self._members.values() if fits(member)}
+            self._passes[key] = self._write(name, inside, len(shape))
+        expression, sources, numbers = self._passes[key]
+        return [self._operand(plan, shapes, source, axis) for source in sources], (expression, numbers, shape)
+
+    def _operand(self, plan: LaunchPlan, shapes: Shapes, source: _Source, axis: int) -> Operand:
+        if isinstance(source, _Vector):
+            return constant_operand(*source)
+        if isinstance(source, _Statistic):
+            return self._norms[source.member].plan(plan)[source.position]
+        if source not in self._members:
+            return readable(plan, source, axis)
+        key = Chain, source, axis
+        if key not in plan.shared:
+            axis = axis if -axis <= len(shapes[source]) else -1
+            plan.shared[key] = Operand(FLOAT, plan.temporary(shapes[source], axis, 4))
+            axis = self._axis_of(source, shapes) if source in self._sums else axis
+            inputs, arguments = self._prepare(plan, shapes, source, axis)
+            launch_map(plan, plan.shared[key], inputs, axis, *arguments)
+        return plan.shared[key]
+
+    def _write(self, result: str, inside: set[str], rank: int) -> _Pass:
+        terms, written = Terms(), {}
+
+        def term(name: str) -> int:
+            if name not in inside:
+                return terms.input(name)
+            if name not in written:
+                member = self._members[name]
+                x = self._terms_of(terms, member, [term(source) for source in member.inputs], rank)
+                x = terms.activated(x, getattr(member, "activation", None))
+                written[name] = x if name == self.step.output else self._rounded(terms, x, name)
+            return written[name]
+
+        return _Pass(terms.expression(term(result)), terms.inputs, terms.numbers)
+
+    def _terms_of(self, terms: Terms, step: Step, inputs: list[int], rank: int) -> int:
+        """The step's result, before its activation."""
+        x = inputs[0]
+
+        def per_channel(name: str) -> int:
+            return self._vector(terms, name, self.resources.constants[name], rank - 2)
+
+        match step:
+            case steps.Binary(scalar=None) | steps.Extreme():
+                return terms(step.op, *inputs)
+            case steps.Binary():
+                scalar = torch.tensor(step.scalar, dtype=torch.float64, device="cpu").float().item()
+                return terms(step.op, x, terms.number(scalar))
+            case steps.Affine():
+                return terms("add", terms("mul", x, per_channel(step.scale)), per_channel(step.shift))
+            case steps.PRelu():
+                return terms("prelu", x, per_channel(step.slopes))
+            case steps.Function():
+                return terms("function", x, option=(step.kind, step.number))
+            case steps.Where():
+                return terms("where", *step.operands(inputs, terms.number), option=step.comparison)
+            case steps.GroupNorm():
+                mean, scale, shift = (terms.input(_Statistic(step.output, position)) for position in range(3))
+                return terms("add", terms("mul", terms("sub", x, mean), scale), shift)
+            case steps.Mean():
+                return terms("mean", x)
+            case steps.Reduce(op="sum"):
+                return terms("sum", x)
+            case steps.Reduce():
+                return terms("function", terms("sum", terms("mul", x, x)), option=_ROOT)
+            case steps.Variance():
+                centred = terms("sub", x, terms("mean", x))
+                variance = terms("variance", terms("mul", centred, centred), terms.number(step.correction))
+                return terms("function", variance, option=_ROOT) if step.root else variance
+        return x
+
+    def _rounded(self, terms: Terms, x: int, name: str) -> int:
+        """`x` as its readers would load it, had it been stored in the format of the value `name`."""
+        quant, constants = self.resources.program.formats.get(name), self.resources.constants
+        if quant is None:
+            return x
+        rounding = rounding_of(quant, constants)
+        factors: list[Any] = [rounding.inverse, scale_of(quant, constants)]
+        inverse, scale = (
+            self._vector(terms, (name, role), factor.flatten(), -quant.axis - 1)
+            for role, factor in enumerate(factors)
+        )
+        level = terms(
+            "level", terms("mul", x, inverse), terms.number(rounding.low), terms.number(rounding.high)
+        )
+        # Adding zero turns -0 into the 0 that a byte would have given.
+        return terms("mul", terms("add", level, terms.number(0.0)), scale)
+
+    def _vector(self, terms: Terms, key: Hashable, vector: torch.Tensor, trailing: int) -> int:
+        if len(vector) == 1:
+            return terms.number(vector.item())
+        if key not in self._vectors:
+            self._vectors[key] = self.resources.constant(vector)
+        return terms.input(_Vector(self._vectors[key], (len(vector), *(1,) * trailing)))

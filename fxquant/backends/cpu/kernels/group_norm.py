@@ -1,37 +1,50 @@
-"""Group norm in three launches: sums per channel, a scale and shift per channel, and an affine map."""
+"""A group norm's statistics in two launches: sums per channel, then a mean, scale and shift per channel."""
 
 import math
 
-from fxquant.backends.cpu.codegen import F32, Builder
+from fxquant.backends.cpu.codegen import F32, Builder, Value
 from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
-from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.layer_norm import affine_arguments
-from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, as_rows, writable
+from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, as_rows
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.steps import GroupNorm
 
-_PART_PIXELS = 256
+_PART_ELEMENTS, _LEAST_PART_PIXELS = 16384, 64
+_PIXELS_AT_ONCE = 8
+"""So many lines stay in the cache even if they share a set, as those of wide pixels do."""
 
 
 def sum_parts(k: Builder, storage: Storage) -> None:
     """A task sums one part of a sample's pixels, and their squares, in float64."""
     x, wide = Stored(k, "x", storage), F64.x(k.lanes)
-    pixels, parts, padded = k.integers("pixels parts padded")
+    pixels, parts, part_pixels, padded = k.integers("pixels parts part_pixels padded")
     with k.tasks() as task:
         sample, part = k.unravel(task, parts)
-        for channel, valid in k.vectors(k.integer("channels")):
-            total, squares = k.variable(0.0, wide), k.variable(0.0, wide)
-            with k.loop(part * _PART_PIXELS, k.minimum((part + 1) * _PART_PIXELS, pixels)) as pixel:
-                start = x.pointer + (sample * pixels + pixel) * k.integer("x_pitch")
-                vector = x.load(start + channel * x.itemsize, channel, valid).to(F64)
-                total.value += vector
-                squares.value = k.multiply_add(vector, vector, squares.value)
-            for index, variable in enumerate((total, squares)):
-                k.store(variable.value, k.pointer("sums") + ((2 * task + index) * padded + channel) * 8)
+        sums = [k.pointer("sums") + (2 * task + index) * padded * 8 for index in range(2)]
+        with k.loop(0, 2 * padded, k.lanes) as channel:
+            k.store(k.value(0.0, wide), sums[0] + channel * 8)
+
+        def add(first: Value, count: int) -> None:
+            start = x.pointer + (sample * pixels + first) * k.integer("x_pitch")
+            for channel, valid in k.vectors(k.integer("channels")):
+                places = (
+                    start + pixel * k.integer("x_pitch") + channel * x.itemsize for pixel in range(count)
+                )
+                head, *rest = (x.load(place, channel, valid).to(F64) for place in places)
+                total, squares = head, head * head
+                for vector in rest:
+                    total, squares = total + vector, k.multiply_add(vector, vector, squares)
+                for row, some in zip(sums, (total, squares), strict=True):
+                    k.store(k.load(wide, row + channel * 8) + some, row + channel * 8)
+
+        end = k.minimum((part + 1) * part_pixels, pixels)
+        with k.loop(part * part_pixels, end & -_PIXELS_AT_ONCE, _PIXELS_AT_ONCE) as pixel:
+            add(pixel, _PIXELS_AT_ONCE)
+        with k.loop(end & -_PIXELS_AT_ONCE, end) as pixel:
+            add(pixel, 1)
 
 
 def scale_and_shift(k: Builder) -> None:
@@ -53,21 +66,23 @@ def scale_and_shift(k: Builder) -> None:
                 k.store(number, k.pointer(name) + (sample * channels + channel) * 4)
 
 
-@implements(GroupNorm)
-class GroupNormKernel(StepKernel[GroupNorm]):
-    name = "group norm"
-    keeps_layout = True
-
+class GroupStatistics:
     def __init__(self, step: GroupNorm, resources: Resources) -> None:
-        super().__init__(step, resources)
-        self._affine = affine_arguments(step, step.channels, resources)
+        self._step, self._affine = step, affine_arguments(step, step.channels, resources)
 
-    def plan(self, plan: LaunchPlan) -> None:
-        step, routine = self.step, plan.resources.routine
-        samples, channels, *lengths = plan.shapes[step.output]
+    def plan(self, plan: LaunchPlan) -> list[Operand]:
+        """The means, scales and shifts, shaped to broadcast over the input. They last until this step ends."""
+        if self not in plan.shared:
+            plan.shared[self] = self._launch(plan)
+        return plan.shared[self]
+
+    def _launch(self, plan: LaunchPlan) -> list[Operand]:
+        step, routine = self._step, plan.resources.routine
+        samples, channels, *lengths = plan.shapes[step.inputs[0]]
         axis, pixels = -1 - len(lengths), math.prod(lengths)
         source = as_rows(plan, step.inputs[0], axis)
-        parts, padded = ceil_div(pixels, _PART_PIXELS), round_up(channels, plan.target.lanes)
+        part_pixels = max(round_up(_PART_ELEMENTS // channels, _PIXELS_AT_ONCE), _LEAST_PART_PIXELS)
+        parts, padded = ceil_div(pixels, part_pixels), round_up(channels, plan.target.lanes)
         shape = (samples, channels, *(1 for _ in lengths))
         numbers = {name: plan.temporary(shape, axis, 4) for name in ("means", "scales", "shifts")}
         arguments = {
@@ -75,6 +90,7 @@ class GroupNormKernel(StepKernel[GroupNorm]):
             "groups": step.groups,
             "pixels": pixels,
             "parts": parts,
+            "part_pixels": part_pixels,
             "padded": padded,
             "eps": step.eps,
             "sums": plan.temporary((samples, parts, 2, padded), -1, 8).address,
@@ -85,6 +101,4 @@ class GroupNormKernel(StepKernel[GroupNorm]):
         }
         plan.launch(routine(sum_parts, source.storage(plan)), samples * parts, **arguments)
         plan.launch(routine(scale_and_shift), samples * step.groups, **arguments)
-        with writable(plan, step.output, axis) as output:
-            inputs = [source, *(Operand(FLOAT, view) for view in numbers.values())]
-            launch_map(plan, output, inputs, axis, "normalise", step.activation)
+        return [Operand(FLOAT, view) for view in numbers.values()]

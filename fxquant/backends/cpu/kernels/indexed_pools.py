@@ -10,7 +10,6 @@ import torch
 from fxquant.backends.cpu.codegen import F32, I8, I32, I64, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.operands import (
     Operand,
     as_rows,
@@ -20,6 +19,7 @@ from fxquant.backends.cpu.kernels.operands import (
 )
 from fxquant.backends.cpu.kernels.pools import Window, window_along
 from fxquant.backends.cpu.kernels.resize import in_format_of
+from fxquant.backends.cpu.kernels.row_map import launch_map
 from fxquant.backends.cpu.memory import LINE, View, ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.operands import Operand, as_float, constant_operand, readable, writable
+from fxquant.backends.cpu.kernels.row_map import launch_map
 from fxquant.backends.cpu.memory import View
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall

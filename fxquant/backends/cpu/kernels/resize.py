@@ -9,8 +9,8 @@ from fxquant.backends.cpu.codegen import F32, I64, Builder, Value
 from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.elementwise import launch_map
 from fxquant.backends.cpu.kernels.operands import Operand, readable, wide_vectors, writable
+from fxquant.backends.cpu.kernels.row_map import launch_map
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program import dataflow, formulas
