@@ -5,11 +5,13 @@ import ctypes
 import gc
 import multiprocessing
 import re
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +31,23 @@ def start_up(workload: Workload) -> str:
     convert = timing.seconds(lambda: converted.append(fxquant.convert_fx(prepared)))
     first = timing.seconds(lambda: converted[0](*inputs))
     return f"convert_fx {convert:.2f} s + first call {first:.2f} s = {convert + first:.2f} s"
+
+
+def preparation(workload: Workload) -> str:
+    """Each stage of `quantize` and the first call, in a process that has captured nothing yet."""
+    model, inputs, batches = workload.model(), workload.inputs(1), list(workload.calibration())
+    stages: dict[str, Callable[[Any], Any]] = {
+        "prepare_fx": lambda model: fxquant.prepare_fx(model, None, inputs),
+        f"calibrate on {len(batches)} batches": partial(fxquant.calibrate, batches=batches, progress=False),
+        "convert_fx": fxquant.convert_fx,
+        "first call": lambda converted: converted(*inputs),
+    }
+    reports = []
+    for name, stage in stages.items():
+        start = time.perf_counter()
+        model = stage(model)
+        reports.append(f"{name} {time.perf_counter() - start:.1f} s")
+    return ", ".join(reports)
 
 
 def new_sizes(workload: Workload) -> str:
@@ -120,7 +139,16 @@ def torch_ao_scaling(_: Workload) -> str:
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (start_up, new_sizes, calibration, float_memory, int8_memory, scaling, torch_ao_scaling)
+    for measure in (
+        start_up,
+        preparation,
+        new_sizes,
+        calibration,
+        float_memory,
+        int8_memory,
+        scaling,
+        torch_ao_scaling,
+    )
 }
 
 
@@ -137,8 +165,9 @@ def main() -> None:
     parser.add_argument("--model", default="resnet50", choices=list(RECIPES))
     add_workload_options(parser)
     options = parser.parse_args()
-    # Converting now keeps it out of the measures, each of which gets a fresh process.
-    engines.load("fxquant", Workload(options.model, options.cache, options.data), 1, options.threads)
+    if {"new_sizes", "int8_memory"} & set(options.measures):
+        # Converting now keeps it out of these measures, each of which gets a fresh process.
+        engines.load("fxquant", Workload(options.model, options.cache, options.data), 1, options.threads)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in options.measures:
             print(f"{name}: {pool.submit(_run, name, options).result()}", flush=True)

@@ -25,6 +25,8 @@ from fxquant.graph.example import trial_run
 
 Kept = dict[tuple[str, str], Any]
 """Attributes, by their module's path and their name."""
+Lengths = dict[tuple[int, int], int]
+"""New lengths, by an axis and the length that the example has there."""
 
 
 def filled_caches(model: nn.Module, boundary: Boundary) -> list[tuple[str, str]]:
@@ -91,21 +93,29 @@ def _resized(before: Kept, after: Kept) -> list[tuple[str, str]]:
 
 
 def _after_other_sizes(model: nn.Module, boundary: Boundary) -> Iterator[Kept]:
-    """For each axis that the model lets vary. Halving is tried first, as it costs less."""
+    """For each axis that the model lets vary.
+
+    Halving is tried first, and the longest axes, and a halved axis stays so. Then all the runs cost about two.
+    """
     shapes = [leaf.shape for leaf in boundary.leaves()]
-    for axis, size in dict.fromkeys(pair for shape in shapes for pair in enumerate(shape) if pair[1]):
+    axes = dict.fromkeys(pair for shape in shapes for pair in enumerate(shape) if pair[1])
+    halved: Lengths = {}
+    for axis, size in sorted(axes, key=lambda pair: -pair[1]):
         for length in filter(None, (size // 2, size * 2)):
             with contextlib.suppress(Exception):
-                _result(model, boundary.with_arguments(_at_length(boundary, axis, size, length)))
+                lengths = halved | {(axis, size): length}
+                _result(model, boundary.with_arguments(_at_lengths(boundary, lengths)))
+                halved = lengths if length < size else halved
                 yield _kept(model)
                 break
 
 
-def _at_length(boundary: Boundary, axis: int, size: int, length: int) -> dict[str, Any]:
+def _at_lengths(boundary: Boundary, lengths: Lengths) -> dict[str, Any]:
     def resize(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or leaf.shape[axis : axis + 1] != (size,):
-            return leaf
-        return leaf.index_select(axis, torch.arange(length, device=leaf.device) % size)
+        for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
+            if length := lengths.get((axis, size)):
+                leaf = leaf.index_select(axis, torch.arange(length, device=leaf.device) % size)
+        return leaf
 
     return map_leaves(dict(boundary.arguments), resize)
 

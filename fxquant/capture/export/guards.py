@@ -7,13 +7,14 @@ for the result's shape. Every other question, and all that the model's own code 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph
 
-from fxquant.capture.conditions import Condition
+from fxquant.capture.conditions import Condition, first_failure
 from fxquant.core.errors import CaptureError
 from fxquant.core.torch_private.exporting import SizeSolver, expression_of, original_symbols, overload_parts
 from fxquant.core.user_code import current_line
@@ -44,10 +45,35 @@ _OPERATIONS = {
 _LARGE = 1009
 
 
-class GuardLog:
-    """Watches one export."""
+class _Freedom:
+    """Whether an input's size can be any other than the example's.
 
-    def __init__(self) -> None:
+    Export fixes a size only on a plain equality. `n % 32 == 0` and `ceil(n / 14) == 5` also leave one value, and
+    every later shape would be a formula that takes long to reason about. So one other value that passes all guards
+    is kept as a witness. If none is left in a wide range, fixing the size refuses no call of any use.
+    """
+
+    def __init__(self, size: Any, example: int) -> None:
+        self.size = size
+        self._conditions: list[Condition] = []
+        self._others = itertools.chain(range(example + 1, 4 * example + _LARGE), range(1, example))
+        self._witness = next(self._others)
+
+    def outlasts(self, guard: Any, symbol: Any) -> bool:
+        with contextlib.suppress(CaptureError):
+            self._conditions.insert(0, (_term(guard, {symbol: ("size", 0, 0)}), ""))
+        while self._witness and first_failure(self._conditions, [[self._witness]]):
+            self._witness = next(self._others, 0)
+        return bool(self._witness)
+
+
+class GuardLog:
+    """Watches one export. With `fixes_sizes`, a size that the guards leave no other value becomes a constant."""
+
+    def __init__(self, fixes_sizes: bool) -> None:
+        self.fixes_sizes = fixes_sizes
+        self.freedoms: dict[Any, _Freedom] = {}
+        """By the symbol of an input's size."""
         self.solver: SizeSolver | None = None
         self.lines: dict[Any, str] = {}
         self.values: dict[Any, tuple[Any, ...]] = {}
@@ -61,11 +87,18 @@ class GuardLog:
             return
         self.solver = SizeSolver(fake_inputs[0])
         self.symbols = {size: original_symbols(value) for size, value in _sizes(fake_inputs).items()}
-        with self.solver.intercepted(self._harmless_answer, self._note_line):
+        for size in _sizes(fake_inputs).values() if self.fixes_sizes else ():
+            # A 2 may stand for an example's 1, for which conditions are lifted later.
+            if (example := self.solver.example_values.get(symbol := expression_of(size), 0)) > 2:
+                self.freedoms[symbol] = _Freedom(size, int(example))
+        with self.solver.intercepted(self._harmless_answer, self._note_guard):
             yield
 
-    def _note_line(self, guard: Any) -> None:
+    def _note_guard(self, guard: Any) -> None:
         self.lines.setdefault(guard, current_line())
+        symbol, *others = guard.free_symbols or (None,)
+        if not others and symbol in self.freedoms and not self.freedoms[symbol].outlasts(guard, symbol):
+            int(self.freedoms.pop(symbol).size)  # asking for its value is what fixes it
 
     def _harmless_answer(self, question: Any, operator: Any) -> bool | None:
         """The answer on the example, if it is also the answer for large sizes and cannot change a shape."""

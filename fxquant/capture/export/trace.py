@@ -83,7 +83,7 @@ def _with_free_sizes(fresh_model: Callable[[], nn.Module], boundary: Boundary, l
             {axis: torch.export.Dim.AUTO for axis in range(len(shape)) if (number, axis) not in fixed}
             for number, shape in enumerate(shapes)
         ]
-        exported = _export(fresh_model(), boundary, examples, dims)
+        exported = _export(fresh_model(), boundary, examples, dims, fixes_sizes=True)
         if first_failure(exported.conditions, shapes) is None:
             return exported
         is_one_axis = len({axis for _, axis in grown}) == 1
@@ -129,8 +129,14 @@ class _OnLeaves(nn.Module):
         return self.call(self.model, leaves)
 
 
-def _export(model: nn.Module, boundary: Boundary, leaves: Sequence[Any], dims: Sequence[Any]) -> _Export:
-    log, outputs, settings = GuardLog(), [], layer_settings(model)
+def _export(
+    model: nn.Module,
+    boundary: Boundary,
+    leaves: Sequence[Any],
+    dims: Sequence[Any],
+    fixes_sizes: bool = False,
+) -> _Export:
+    log, outputs, settings = GuardLog(fixes_sizes), [], layer_settings(model)
     reconfigured: set[str] = set()
 
     def call(module: nn.Module, fakes: Sequence[Any]) -> list[Any]:

@@ -203,8 +203,19 @@ class SizeSolver:
     def intercepted(
         self, answer: Callable[[Any, Any], bool | None], on_guard: Callable[[Any], None]
     ) -> Iterator[None]:
-        """Ask `answer(question, operator being recorded)` first; what it answers leaves no guard."""
-        evaluate, guards = self._env.evaluate_expr, self._env.guards
+        """Ask `answer(question, operator being recorded)` first; what it answers leaves no guard.
+
+        Export's own records of a tensor ask whether its strides are dense, and sympy can take seconds to prove that
+        for padded windows. No graph depends on it, so no proof is tried: the question stays open, or is answered
+        from the example with guards off, as when a proof fails.
+        """
+        evaluate, prove, guards = self._env.evaluate_expr, self._env._maybe_evaluate_static, self._env.guards
+
+        @functools.wraps(prove)  # torch clears its cache through it
+        def try_to_prove(question: Any, *args: Any, **kwargs: Any) -> Any:
+            symbols = question.free_symbols if _is_bookkeeping() and not kwargs.get("compute_hint") else None
+            is_idle = symbols and symbols <= self.example_values.keys()
+            return None if is_idle else prove(question, *args, **kwargs)
 
         def evaluate_expr(question: Any, *args: Any, **kwargs: Any) -> Any:
             import sympy
@@ -217,11 +228,21 @@ class SizeSolver:
                 on_guard(guard.expr)
             return result
 
-        self._env.evaluate_expr = evaluate_expr
+        self._env.evaluate_expr, self._env._maybe_evaluate_static = evaluate_expr, try_to_prove
         try:
             yield
         finally:
-            del self._env.evaluate_expr
+            del self._env.evaluate_expr, self._env._maybe_evaluate_static
+
+
+def _is_bookkeeping() -> bool:
+    """Whether export is noting a result's memory format, or making the result again from its cache."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "proxy_call":
+        if frame.f_code.co_name in ("_extract_tensor_metadata", "_get_output_tensor_from_cache_entry"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _operator_being_recorded() -> Any:
