@@ -28,7 +28,7 @@ def run(
 
     `constants` are the calling module's buffers as they are now, since a tracer may have swapped them.
     """
-    if not torch.compiler.is_compiling() and _is_plain_eager(inputs):
+    if is_direct(inputs):
         return executable(inputs)
     constants = executable.constants if constants is None else constants
     tensors = [constants[name] for name in executable.constants]
@@ -38,7 +38,10 @@ def run(
     )
 
 
-def _is_plain_eager(inputs: Sequence[object]) -> bool:
+def is_direct(inputs: Sequence[object]) -> bool:
+    """Whether this is plain eager mode, where no tracer, mode or tensor subclass is watching a call."""
+    if torch.compiler.is_compiling():
+        return False
     for x in inputs:
         if type(x) not in _PLAIN_TENSORS and hasattr(x, "__torch_function__"):
             return False

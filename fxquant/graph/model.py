@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import nn
 from torch.fx import Graph, GraphModule
 
+from fxquant.core.torch_private.modules import CHILDREN_TABLE
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
 from fxquant.graph.frozen import FrozenGraph
@@ -65,6 +66,7 @@ class Model(OwnModes, GraphModule):
 
     def recompile(self) -> Any:
         code = super().recompile()
+        del type(self).__call__  # fx's wrapper prints a failing line, where ours names the layer
         own_weakly(self)
         if methods := METHODS.get(self):
             methods.bind(self)
@@ -90,6 +92,8 @@ class Model(OwnModes, GraphModule):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
+            if name in (children := vars(self).get(CHILDREN_TABLE, ())):  # each region's call starts here
+                return children[name]
             try:
                 return super().__getattr__(name)
             except AttributeError as error:

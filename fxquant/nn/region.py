@@ -14,8 +14,8 @@ from fxquant.backends import library
 from fxquant.backends.executor import Executable
 from fxquant.core.errors import ConfigError, FxQuantError, StateError
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
-from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import BUFFER_TABLE, buffer_table
+from fxquant.core.torch_private.stamps import Stamp
 from fxquant.core.typed_json import Unfit, require, typed
 from fxquant.graph.sharing import ConstantPool
 from fxquant.nn.borders import Borders
@@ -28,7 +28,6 @@ from fxquant.steps import Layer
 STATE_VERSION = 1
 DESCRIPTION = "description"
 _PLAIN = (torch.Tensor, type(None))
-_Stamp = tuple[list[int], list[int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Region(nn.Module):
     """
 
     program: Program
-    _built: tuple[Executable, _Stamp]
+    _built: tuple[Executable, Stamp]
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class Region(nn.Module):
     def executable(self) -> Executable:
         """Kernels pack the weights, so they are built anew once a buffer is replaced, moved or written to."""
         executable, stamp = self._built
-        if executable.program is not self.program or stamp != _stamp_of(buffer_table(self)):
+        if executable.program is not self.program or not stamp.fits(buffer_table(self).values()):
             now = vars(self).copy()  # a program and its own buffers, whatever another thread installs
             executable, _ = self._built = self._build(now["program"], now[BUFFER_TABLE])
         return executable
@@ -90,6 +89,10 @@ class Region(nn.Module):
         if self.missing_range is not None:
             raise uncalibrated_error(self.missing_range)
         buffers = buffer_table(self)
+        if library.is_direct(inputs):
+            executable, stamp = self._built
+            if executable.program is self.program and stamp.fits(buffers.values()):
+                return tuple(executable(inputs))
         is_traced = torch.compiler.is_compiling() or type(next(iter(buffers.values()), None)) not in _PLAIN
         return tuple(library.run(self._built[0] if is_traced else self.executable, inputs, buffers))
 
@@ -174,8 +177,8 @@ class Region(nn.Module):
             ownership.take_over(tensor)
         self._install(program, constants)
 
-    def _build(self, program: Program, constants: Constants) -> tuple[Executable, _Stamp]:
-        stamp = _stamp_of(constants)
+    def _build(self, program: Program, constants: Constants) -> tuple[Executable, Stamp]:
+        stamp = Stamp(constants.values())
         return Executable(program, constants, self.backend), stamp
 
     def __prepare_scriptable__(self) -> None:
@@ -218,12 +221,6 @@ class Region(nn.Module):
         device = next((tensor.device for tensor in self.buffers() if not tensor.is_meta), None)
         self._install(saved.program, {name: tensor.to(device) for name, tensor in saved.constants.items()})
         self.notes, self.missing_range = saved.notes, saved.missing_range
-
-
-def _stamp_of(constants: Constants) -> _Stamp:
-    tensors = constants.values()
-    addresses = [tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor]
-    return list(map(id, tensors)), write_counts(tensors), addresses
 
 
 _RESERVED = frozenset((*dir(Region), *vars(nn.Module()), "backend", "notes", "missing_range", DESCRIPTION))

@@ -73,7 +73,7 @@ class GuardedSide(NativeSegment):
         return self.plan
 
     def _run(self, schedule, inputs, seconds=None, before_range=None):
-        tensors = [*inputs, *(outputs := schedule.new_outputs())]
+        tensors = [*inputs, *(outputs := [make() for make in schedule.output_makers])]
         self.last_roots = [0] * len(inputs) + self._growing.words(inputs)
         copies = [self._guarded(len(extent(tensor))).copy_(extent(tensor)) for tensor in tensors]
         finished = self._execute(copies)

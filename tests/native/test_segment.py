@@ -49,7 +49,8 @@ def network():
 
 
 @pytest.fixture
-def set_threads():
+def set_threads(monkeypatch):
+    monkeypatch.setattr("fxquant.backends.cpu.segment._LEAST_SHARED_WORK", 0)
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
@@ -65,6 +66,15 @@ def test_threads_and_batch_size_change_no_bit(runnable, set_threads):
         set_threads(threads)
         assert torch.equal(segment([x])[0], expected)
         assert torch.equal(segment([x[1:2]], channels_last=True)[0], expected[1:2])
+
+
+@pytest.mark.parametrize(("size", "workers"), [(2, 1), (64, 3)])
+def test_a_tiny_call_wakes_no_thread(size, workers, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    segment, x = NativeSegment(*network()), torch.randn(1, 3, size, size)
+    assert torch.equal(segment([x])[0], PortableSegment(*network())([x])[0])
+    assert max(launch.tasks for launch in segment._plan([x], False, 3).launches) > 1
+    assert [schedule.job.workers for schedule in segment._schedules.values()] == [workers]
 
 
 def test_callers_share_a_segment_and_new_sizes_compile_nothing(monkeypatch):

@@ -4,7 +4,7 @@ A plan for each length would cost more than the token. So a kernel may read such
 the call's `roots`, and then checks them itself. Plans are told apart only by the other axes and by `bound_of`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -73,8 +73,11 @@ class Growing:
         pairs = enumerate(zip(self.unplanned, self._free, strict=True))
         return {name: n for n, (name, (at, axis)) in pairs if _is_read_in_place(inputs[at].stride(), axis)}
 
-    def key(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
-        key: list[Any] = [(x.shape, x.stride(), x.dtype) for x in inputs]
+    def key(self, inputs: Sequence[torch.Tensor], threads: int) -> Hashable:
+        """Equal for the calls that share a plan."""
+        key: list[Any] = []
+        for x in inputs:
+            key.append((x.shape, x.stride(), x.dtype))
         for position, axis in self._free:
             (*shape,), strides, dtype = key[position]
             if _is_read_in_place(strides, axis):
@@ -87,7 +90,7 @@ class Growing:
                 dtype,
                 *[shape[axis:][:1] for axis in axes],
             )  # planning refuses a lacking axis
-        return key
+        return threads, *key
 
     def words(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         words: list[int] = []

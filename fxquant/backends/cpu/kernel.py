@@ -1,5 +1,7 @@
 """The base of step kernels, and their registry."""
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -7,6 +9,10 @@ from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program.formats import Constants
 from fxquant.program.program import Program, Step
+from fxquant.program.sizes import Shapes
+
+FLOAT_WORK = 16
+"""Loading a number, a few float operations and a store take about as long as this many multiply-adds of bytes."""
 
 S = TypeVar("S", bound=Step)
 K = TypeVar("K", bound="type[StepKernel[Any]]")
@@ -44,6 +50,12 @@ class StepKernel(Generic[S]):
     def growing_axes(self) -> dict[int, int]:
         """By the positions of inputs, an axis whose length the kernel reads in each call; see `growing.py`."""
         return {}
+
+    def work(self, shapes: Shapes) -> int:
+        """Its time, in multiply-adds of bytes. Too high a guess costs little: it wakes threads for a tiny call."""
+        operands = [shapes[name] for name in (*self.step.inputs, self.step.output)]
+        terms = 1 if self.step.mixing.axes == () else max(itertools.chain([1], *operands))
+        return FLOAT_WORK * terms * max(map(math.prod, operands))
 
     def plan(self, plan: LaunchPlan) -> None:
         raise NotImplementedError

@@ -1,6 +1,8 @@
 """A run of steps as one native call."""
 
 import contextlib
+import functools
+import itertools
 import threading
 import time
 from array import array
@@ -28,17 +30,24 @@ from fxquant.program.formats import Constants
 from fxquant.program.inputs import is_in_memory
 from fxquant.program.program import Program
 
+_EMPTY = {
+    dtype.itemsize: torch.empty(0, dtype=dtype, device="cpu")
+    for dtype in (torch.uint8, torch.float32, torch.int64)
+}
+"""To make outputs from, which is quicker than naming a dtype and a device."""
+
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
-_CPU = torch.device("cpu")
-_DTYPES = {1: torch.uint8, 4: torch.float32, 8: torch.int64}
+_LEAST_SHARED_WORK = 1 << 19
+"""In multiply-adds of bytes, of which a core does 40 to 80 in a nanosecond. Starting a second thread and meeting it
+after each launch takes about 4 us, which halving the work repays only from twice that."""
 
 
 class Schedule:
     """A finished plan, in the form that `threads.work` reads."""
 
-    def __init__(self, plan: LaunchPlan) -> None:
+    def __init__(self, plan: LaunchPlan, threads: int) -> None:
         self.steps = [launch.step for launch in plan.launches]
         self.measured = [launch.measured for launch in plan.launches]
         self.table = array("q", [0] * (2 * len(plan.launches)))
@@ -46,7 +55,7 @@ class Schedule:
             self.table[2 * index] = 8 * (len(self.table) - 2 * index)
             self.table[2 * index + 1] = launch.tasks
             self.table += launch.words
-        workers = min(plan.threads, max((launch.tasks for launch in plan.launches), default=1))
+        workers = min(threads, max((launch.tasks for launch in plan.launches), default=1))
         scratch = max((launch.scratch for launch in plan.launches), default=0)
         pitch, counters = state_layout(len(plan.launches), scratch + SLACK)
         state, table = round_up(plan.arena_size, 4096), self.table.buffer_info()[0]
@@ -54,20 +63,15 @@ class Schedule:
         self.job = Job(
             table, len(self.steps), workers, state, pitch, counters, len(plan.dtypes), len(plan.results)
         )
-        self.job_words = array("q", self.job)
-        self.results = [
-            (
+        self._job_words = array("q", self.job)
+        self.job_address = self._job_words.buffer_info()[0]
+        self.output_makers = [
+            functools.partial(
+                _EMPTY[view.itemsize].new_empty_strided,
                 view.shape,
-                [stride // view.itemsize for stride in view.strides],
-                _DTYPES[view.itemsize],
+                tuple(stride // view.itemsize for stride in view.strides),
             )
             for view in plan.results
-        ]
-
-    def new_outputs(self) -> list[torch.Tensor]:
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-            for shape, strides, dtype in self.results
         ]
 
 
@@ -122,12 +126,12 @@ class NativeSegment:
         if not all(map(is_in_memory, inputs)):
             return None
         threads = torch.get_num_threads()
-        key = channels_last, (threads, *self._growing.key(inputs))
+        key = channels_last, self._growing.key(inputs, threads)
         schedule = self._schedules.get(key) or self._schedule(key, inputs, channels_last, threads)
         return self._run(schedule, inputs, seconds, before_range) if schedule else None
 
     def repeater(self, inputs: Sequence[torch.Tensor], channels_last: bool) -> Repeater | None:
-        key = torch.get_num_threads(), *self._growing.key(inputs)
+        key = self._growing.key(inputs, torch.get_num_threads())
         if (schedule := self._schedules.get((channels_last, key))) is None:
             return None
         self._repeats[key] = schedule
@@ -135,12 +139,16 @@ class NativeSegment:
 
     def _repeat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """The key holds all that the executor checks of a tensor that is in memory."""
+        aliases = []
         try:
-            inputs = [tensor.data for tensor in inputs]
-            schedule = self._repeats.get((torch.get_num_threads(), *self._growing.key(inputs)))
+            for tensor in inputs:
+                if not is_in_memory(alias := tensor.data):
+                    return None
+                aliases.append(alias)
+            schedule = self._repeats.get(self._growing.key(aliases, torch.get_num_threads()))
         except (AttributeError, IndexError, RuntimeError, TypeError):  # not the program's dense tensors
             return None
-        return self._run(schedule, inputs) if schedule and all(map(is_in_memory, inputs)) else None
+        return self._run(schedule, aliases) if schedule else None
 
     def _run(
         self,
@@ -149,11 +157,16 @@ class NativeSegment:
         seconds: dict[str, float] | None = None,
         before_range: BeforeRange | None = None,
     ) -> list[torch.Tensor] | None:
-        outputs, block = schedule.new_outputs(), self._scratch.take(schedule.size)
-        roots = roots_of(block.address, inputs, map(torch.Tensor.data_ptr, outputs))
-        roots.extend(self._growing.words(inputs))
+        outputs, addresses = [], []
+        for make in schedule.output_makers:
+            outputs.append(output := make())
+            addresses.append(output.data_ptr())
+        block = self._scratch.take(schedule.size)
+        roots = roots_of(block.address, inputs, addresses)
+        if self._growing.unplanned:
+            roots.extend(self._growing.words(inputs))
         if seconds is None and before_range is None:
-            self._runner.run(roots.buffer_info()[0], schedule.job_words.buffer_info()[0])
+            self._runner.run(roots.buffer_info()[0], schedule.job_address)
         else:
             for index, step in enumerate(schedule.steps):
                 start = time.perf_counter()
@@ -176,12 +189,19 @@ class NativeSegment:
                 return self._schedules[key]
             schedule = None
             with contextlib.suppress(UnsupportedCall):
-                schedule = Schedule(self._plan(inputs, channels_last, threads))
+                plan = self._plan(inputs, channels_last, threads)
+                schedule = Schedule(plan, threads if self._is_worth_sharing(plan) else 1)
             if not self._schedules:  # The first plan compiles everything.
                 release_compiler()
             self._schedules[key] = schedule
             plan_budget.charge(self._forget, key, 8 * len(schedule.table) if schedule else 0)
             return schedule
+
+    def _is_worth_sharing(self, plan: LaunchPlan) -> bool:
+        """A plan that reads lengths from the call also serves far longer ones than it was made for."""
+        divisible = dict.fromkeys(launch.step for launch in plan.launches if launch.tasks > 1)
+        work = itertools.accumulate(self._kernels[step].work(plan.shapes) for step in divisible)
+        return bool(self._growing.unplanned) or any(total >= _LEAST_SHARED_WORK for total in work)
 
     def _forget(self, key: Any) -> None:
         self._schedules.pop(key, None)

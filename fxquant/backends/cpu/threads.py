@@ -13,7 +13,7 @@ import ctypes
 import functools
 import sys
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,11 +48,13 @@ def _system_functions() -> dict[str, int | None]:
     return {role: ctypes.cast(function, ctypes.c_void_p).value for role, function in functions.items()}
 
 
-def roots_of(arena: int, inputs: Sequence[torch.Tensor], outputs: Iterable[int]) -> "array[int]":
+def roots_of(arena: int, inputs: Sequence[torch.Tensor], outputs: list[int]) -> "array[int]":
     """A call's `roots`, given its outputs' addresses. After them come the words that the inputs' handles point to."""
-    return array(
-        "q", [0, 0, arena, *map(torch.Tensor.data_ptr, inputs), *outputs, *map(handle_target, inputs)]
-    )
+    words, handles = [0, 0, arena], []
+    for x in inputs:
+        words.append(x.data_ptr())
+        handles.append(handle_target(x))
+    return array("q", words + outputs + handles)
 
 
 class Job(NamedTuple):

@@ -12,8 +12,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 HookTable = dict[int, Any]
-BUFFER_TABLE = "_buffers"
-"""Where `vars(module)` holds the buffers."""
+BUFFER_TABLE, CHILDREN_TABLE = "_buffers", "_modules"
+"""Where `vars(module)` holds the buffers and the submodules."""
 CALL_OVERRIDE = "_compiled_call_impl"
 """A function under this name in `vars(module)` takes the module's calls. Copies and pickles leave it out."""
 

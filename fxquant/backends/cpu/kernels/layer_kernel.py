@@ -1,12 +1,14 @@
 """What the kernels of integer and of weight-only layers have in common."""
 
+import math
 from typing import Any
 
-from fxquant.backends.cpu.kernel import StepKernel
+from fxquant.backends.cpu.kernel import FLOAT_WORK, StepKernel
 from fxquant.backends.cpu.memory import View
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.program.program import Program
+from fxquant.program.sizes import Shapes
 from fxquant.steps import Layer
 
 
@@ -29,6 +31,12 @@ class BaseLayerKernel(StepKernel[Layer]):
 
     def channel_axis(self) -> int:
         return self.axis
+
+    def work(self, shapes: Shapes) -> int:
+        step = self.step
+        sums, weights = shapes[step.output], math.prod(step.weight.shape)
+        products = weights // sums[self.axis] * (FLOAT_WORK // 4 if step.mode == "float" else 1)
+        return math.prod(sums) * (products + FLOAT_WORK)
 
     def result_arguments(self, plan: LaunchPlan) -> dict[str, Any]:
         """Where the output goes, and where the residual lies if there is one."""
