@@ -10,6 +10,12 @@ from fxquant.backends.cpu.codegen.values import F64
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import Operand, readable, wide_vectors, writable
+from fxquant.backends.cpu.kernels.resize_passes import (
+    Neighbours,
+    is_wanted_planar,
+    linear_neighbours,
+    plan_passes,
+)
 from fxquant.backends.cpu.kernels.row_map import launch_map
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -18,24 +24,12 @@ from fxquant.steps import Interpolate, Upsample
 
 _TASK_BYTES = 16384
 
-Neighbours = tuple[Value, Value, Value]
-"""The offsets of the inputs before and after an output along one axis, and the second one's weight."""
-
 
 def _nearest(k: Builder, axis: int, place: Value) -> Value:
     """`NearestRule`. A product of two float32 is exact in float64."""
     product = (place.to(F32) + k.real("shift")).to(F64) * k.real(f"ratio{axis}").to(F64)
     nearest = ((product - k.real("lag").to(F64)).to(F32) + k.real("lag")).to(I64)
     return k.minimum(nearest, k.integer(f"length{axis}") - 1) * k.integer(f"x_pitch{axis}")
-
-
-def _neighbours(k: Builder, axis: int, place: Value) -> Neighbours:
-    last, pitch = k.integer(f"length{axis}") - 1, k.integer(f"x_pitch{axis}")
-    ratio, shift = k.real(f"ratio{axis}"), k.real("shift")
-    position = formulas.source_position(k, place.to(F32), ratio, shift, last.to(F32))
-    before = k.minimum(position.to(I64), last)
-    after = k.minimum(before + k.integer(f"reach{axis}"), last)
-    return before * pitch, after * pitch, position - before.to(F32)
 
 
 def _pixels(k: Builder, rank: int, locate: Any) -> Iterator[tuple[Value, list[Any], Value]]:
@@ -75,7 +69,7 @@ def blend_neighbours(k: Builder, rank: int, source: Storage, destination: Storag
         pairs = zip(*(blended(corner + offset, rest, *piece) for offset in offsets), strict=True)
         return [formulas.blend(first, second, 1.0 - weight, weight) for first, second in pairs]
 
-    for sample, axes, pixel in _pixels(k, rank, _neighbours):
+    for sample, axes, pixel in _pixels(k, rank, linear_neighbours):
         for channel, count, valid in wide_vectors(k, k.integer("channels"), 2):
             results = blended(sample, axes, channel, count, valid)
             y.store(results, pixel + channel * y.itemsize, channel, valid, may_be_nan=source == "float")
@@ -103,6 +97,10 @@ class ResizeKernel(StepKernel[Upsample | Interpolate]):
 
     def plan(self, plan: LaunchPlan) -> None:
         step, axis, routine = self.step, self.channel_axis(), plan.resources.routine
+        if isinstance(step, Interpolate) and step.rank == 2:
+            is_narrow = 2 * plan.shapes[step.source][1] <= plan.target.lanes
+            if is_narrow or is_wanted_planar(plan, step):
+                return plan_passes(plan, step)
         source = readable(plan, step.inputs[0], axis)
         with writable(plan, step.output, axis) as output:
             if isinstance(step, Interpolate):
