@@ -1,5 +1,6 @@
 """Turns torch's error from inside a graph into one that names the layer, and what it was given."""
 
+import linecache
 import traceback
 from typing import Any
 
@@ -24,7 +25,7 @@ def explained(error: Exception, model: nn.Module, graph: Graph) -> InputError | 
         if is_users(filename):
             break
         if is_generated(filename) and frame.f_locals.get("self") is model:
-            line = graph.python_code("self").src.split("\n")[number - 1]
+            line = linecache.getline(filename, number)
             assigned = line.partition("=")[0].partition(":")[0].strip()
             node = next((node for node in graph.nodes if node.name == assigned), None)
             return None if node is None else _input_error(node, frame.f_locals, error)

@@ -12,6 +12,7 @@ from fxquant.core.torch_private.modules import CHILDREN_TABLE
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
 from fxquant.graph.frozen import FrozenGraph
+from fxquant.graph.memo import remembering
 from fxquant.graph.meta import PRESERVED, STAGE, TRAINS, Meta, Stage
 from fxquant.graph.modes import OwnModes, by_mode, mode_graphs, running_graph
 from fxquant.graph.ownership import own_weakly
@@ -76,6 +77,8 @@ class Model(OwnModes, GraphModule):
                 own if each.graph is None else type(_restore(each.graph, {})).forward for each in graphs
             ]
             type(self).forward = functools.wraps(own)(by_mode(graphs, forwards))
+        elif STAGE.get(self) == "lowered":
+            type(self).forward = remembering(self, type(self).forward)
         return code
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -29,15 +29,6 @@ def renamed_functions() -> dict[str, Any]:
     }
 
 
-def is_pure(target: object) -> bool:
-    """Whether `target` is an aten operator that writes to nothing and draws no random numbers."""
-    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
-    operator: Any = target
-    return (
-        is_aten and not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags
-    )
-
-
 def register_dict_subclass(cls: type, name: str) -> None:
     """Let torch.export look inside instances of `cls`."""
     _pytree.register_pytree_node(

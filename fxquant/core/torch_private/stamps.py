@@ -9,6 +9,9 @@ class Stamp:
     def __init__(self, tensors: Collection[torch.Tensor]) -> None:
         self._marks = [_marks_of(tensor) for tensor in tensors]
 
+    def add(self, tensors: Collection[torch.Tensor]) -> None:
+        self._marks += map(_marks_of, tensors)
+
     def fits(self, tensors: Collection[torch.Tensor]) -> bool:
         """Whether these are the same tensors, and none has been moved or written to."""
         if len(tensors) != len(self._marks):

@@ -12,7 +12,6 @@ from fxquant.backends.executor import Executable
 from fxquant.capture.conditions import Condition, Expected, check_inputs
 from fxquant.capture.half import widened
 from fxquant.capture.structure import map_leaves
-from fxquant.eager.graphs.by_size import remember_by_size
 from fxquant.eager.graphs.forms import cast_leaves
 from fxquant.eager.graphs.templates import Likeness
 from fxquant.graph.edits import module_of, respell
@@ -41,7 +40,7 @@ class Fused:
 
         A region would look at its buffers and for tracers in each call. The gate has done both.
         """
-        remember_by_size(twin := copy.copy(self.graph))
+        twin = copy.copy(self.graph)
         for node in list(twin.graph.nodes):
             if isinstance(region := module_of(node), Region) and region.missing_range is None:
                 respell(node, "call_function", _runner(region.executable), node.args)

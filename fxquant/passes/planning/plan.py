@@ -1,5 +1,6 @@
 """Planning: which nodes run in kernels, which are fused, and where values are observed. It edits nothing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Node
 
 from fxquant.config.scheme import Scheme
+from fxquant.graph.by_size import LEAST_ELEMENTS, SizeOnly
 from fxquant.graph.edits import is_constant
 from fxquant.graph.facts import add_notes, facts, is_float32, name_of, record, tensor_of
 from fxquant.graph.matcher import Link, Match, match_chain
@@ -16,6 +18,7 @@ from fxquant.graph.registry import call_of
 from fxquant.ops.base import KernelCall, KernelOp
 from fxquant.ops.embedding import Embedding
 from fxquant.ops.layer import LayerOp
+from fxquant.ops.versions import is_addition
 from fxquant.ops.weighted import WeightedOp
 from fxquant.passes.planning.patterns import ACTIVATION, NORM, RESIDUAL, refusal
 from fxquant.passes.planning.points import Point, place_points
@@ -67,6 +70,7 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
         node: schemes.get(origin.name) for node in model.graph.nodes if (origin := facts(node).origin)
     }
     calls: dict[Node, KernelCall] = {}
+    size_only = SizeOnly(model.graph).calls
     for node in model.graph.nodes:
         if node not in calls and node.op.startswith("call_") and (node in scheme_of or tensor_of(node)):
             call = call_of(node, KernelOp)
@@ -74,6 +78,8 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
                 notes[node.name].append("the loaded state is from before it had a kernel; calibrate afresh")
             elif reason := _why_float(node, call, scheme_of.get(node)):
                 notes[node.name].append(reason)
+            elif call is not None and node in size_only and _is_better_remembered(call):
+                notes[node.name].append("it follows from constants and sizes, and is remembered")
             elif call is not None:
                 calls |= dict.fromkeys((node, *call.op.results(call)), call)
     calls = {node: calls[node] for node in model.graph.nodes if node in calls}
@@ -132,6 +138,12 @@ def _why_float(node: Node, call: KernelCall | None, scheme: Scheme | None) -> st
             return "its result is not a float32 tensor"
         return refusal(call) or (None if call.op.results(call) else "it gives no tensor")
     return "it is a constant" if is_constant(node) else refusal(call)
+
+
+def _is_better_remembered(call: KernelCall) -> bool:
+    """The ops of version 0.1 keep their kernels, since its stored states rely on those borders."""
+    info, op = tensor_of(call.node), call.op
+    return bool(info and math.prod(info.shape) >= LEAST_ELEMENTS and is_addition(op) and not op.starts_region)
 
 
 def _stranded(calls: Mapping[Node, KernelCall]) -> list[Node]:
