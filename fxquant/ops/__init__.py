@@ -21,6 +21,7 @@ from fxquant.ops import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    size_arithmetic,
     stacked,
     views,
 )

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -24,12 +24,6 @@ from fxquant.program.sizes import Arithmetic, Size
 aten = torch.ops.aten
 
 
-class _IfIndexed(Spelling):
-    def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
-        args = super().bind(node, module)
-        return args if args and args["return_indices"] is True else None
-
-
 def _picks(pair: Node) -> tuple[list[Node], list[Node]]:
     """The nodes that take the values out of a pool's result, and those that take the indices."""
     picks = [user for user in pair.users if is_pick(user)]
@@ -43,7 +37,7 @@ class IndexedMaxPool(KernelOp):
     name = "indexed_max_pool"
     spellings = (
         *(
-            _IfIndexed(plain.targets[:2], plain.required, plain.optional, plain.implied)
+            replace(plain, targets=plain.targets[:2], only_if=lambda args: args["return_indices"] is True)
             for plain in for_each_rank(named("MaxPool", "max_pool"), "kernel_size", MAX_SETTINGS)
         ),
         *for_each_rank(

@@ -13,7 +13,7 @@ from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.samples import Sample, each, random_weight, spatial
-from fxquant.program.checks import LARGEST
+from fxquant.program.checks import FLOAT32, LARGEST
 
 aten = torch.ops.aten
 _AFFINE = {"weight": None, "bias": None}
@@ -129,6 +129,24 @@ class GroupNorm(KernelOp):
         yield from each(self.spellings[0].targets[1:], 2, random_weight(4), random_weight(4))
         for rank, spelling in enumerate(self.spellings[1:], start=1):
             yield from each(spelling, 4, affine=rank == 2, shape=spatial(rank))
+
+
+@register_op
+class UnitLength(KernelOp):
+    name = "normalize"
+    spellings = (Spelling((F.normalize,), optional={"p": 2, "dim": 1, "eps": 1e-12, "out": None}),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.UnitLength:
+        axes, eps = per_axis(call, "dim", 1), setting(call, "eps")
+        if setting(call, "p") != 2 or len(axes) != 1 or type(axes[0]) is not int or call["out"] is not None:
+            raise Unsupported("it is not by the Euclidean norm along one axis")
+        if not 0 <= eps <= FLOAT32.max:
+            raise Unsupported(f"its eps is {eps}")
+        return steps.UnitLength(**build.common(call["input"]), axis=axes[0], eps=float(eps))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from (Sample(F.normalize), Sample(F.normalize, dim=-1, eps=1.0))
+        yield Sample(F.normalize, 1, in_float=True)
 
 
 class _Spread(KernelOp):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.fx import Node
 
 from fxquant import steps
 from fxquant.core.torch_private.operators import renamed_functions
@@ -61,23 +60,17 @@ class Upsample(KernelOp):
         yield Sample(F.interpolate, scale_factor=2, mode="area", in_float=True)
 
 
-class _InModes(Spelling):
-    """The calls in one of the `modes` that it implies, without antialiasing."""
-
-    def bind(self, node: Node, module: nn.Module | None) -> dict[str, Any] | None:
-        args = super().bind(node, module)
-        return args if args and args["mode"] in args["modes"] and not args["antialias"] else None
+def _in_modes(targets: tuple[Any, ...], *modes: str) -> Spelling:
+    return Spelling(
+        targets, optional=_SETTINGS, only_if=lambda args: args["mode"] in modes and not args["antialias"]
+    )
 
 
 @register_op
 class Interpolate(KernelOp):
     name = "interpolate"
     spellings = (
-        _InModes(
-            (*_GENERAL, nn.UpsamplingBilinear2d),
-            optional=_SETTINGS,
-            implied={"modes": ("linear", "bilinear", "trilinear")},
-        ),
+        _in_modes((*_GENERAL, nn.UpsamplingBilinear2d), "linear", "bilinear", "trilinear"),
         Spelling(
             (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec),
             ("input", "size", "align_corners", "scale_factor"),
@@ -100,7 +93,7 @@ class Bicubic(KernelOp):
     name = "bicubic"
     joins_readers = True
     spellings = (
-        _InModes(_GENERAL, optional=_SETTINGS, implied={"modes": ("bicubic",)}),
+        _in_modes(_GENERAL, "bicubic"),
         Spelling(
             (aten.upsample_bicubic2d.vec,),
             ("input", "size", "align_corners", "scale_factor"),

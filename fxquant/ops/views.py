@@ -235,3 +235,18 @@ class Expand(KernelOp):
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: x * x.mean(1, True).expand_as(x))
         yield Sample("expand", -1, -1, 3, shape=(4, 1), in_float=True)
+
+
+@register_op
+class ExpandAs(Expand):
+    """Export shows `F.normalize` as a division by such an expansion."""
+
+    name = "expand_as"
+    is_view = True
+    spellings = Expand.spellings[:1]
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Expand:
+        return steps.Expand(**build.common(call["input"]), shape=build.shape(call["other"]))
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(lambda x: x / (x.sigmoid().mean(1, True)).expand_as(x))

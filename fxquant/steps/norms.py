@@ -18,7 +18,7 @@ from fxquant.program.program import Unary
 from fxquant.program.shapes import expect_channels, normal_axis
 from fxquant.program.sizes import Dim, Shape, Shapes
 
-__all__ = ["GroupNorm", "LayerNorm", "Variance"]
+__all__ = ["GroupNorm", "LayerNorm", "UnitLength", "Variance"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +94,36 @@ class GroupNorm(Unary):
         normal = w.op("InstanceNormalization", rows, ones, 0 * ones, epsilon=float(self.eps))
         y = _write_scaled(self, w, w.op("Reshape", normal, w.op("Shape", x)), w.rank(self.output) - 2)
         return activated(w, self, y, self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitLength(Unary):
+    """Divides by the Euclidean norm along one axis, or by `eps` if that is more."""
+
+    axis: int
+    eps: float
+
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing((self.axis,))
+
+    def check_fields(self, check: Checker) -> None:
+        check.require(0 <= self.eps <= FLOAT32.max, f"its eps is {self.eps}")
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        normal_axis(self, self.axis, shapes[self.source])
+        return shapes[self.source]
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        return F.normalize(frame.real(self.source), 2.0, self.axis, self.eps)
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return any_along(mask, self.axis)
+
+    def write_onnx(self, w: StepWriter) -> str:
+        x = w.fenced(w.real(self.source))
+        length = w.op("ReduceL2", x, [self.axis % w.rank(self.source)])
+        return w.op("Div", x, w.op("Max", length, float(self.eps)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,9 @@ from fxquant.program.onnx.activations import activated, commutes_with_gain
 from fxquant.program.onnx.writer import NO_GAIN, StepWriter
 from fxquant.program.program import Unary
 from fxquant.program.shapes import broadcast, expect_channels, normal_axis
-from fxquant.program.sizes import Shape, Shapes
+from fxquant.program.sizes import Shape, Shapes, Size, evaluate
 
-__all__ = ["Activate", "Affine", "Binary", "Convert", "PRelu"]
+__all__ = ["Activate", "Affine", "Binary", "Convert", "PRelu", "WithSize"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,21 @@ class Binary(_Pointwise):
         right = w.real(self.inputs[1], gain) if self.scalar is None else self.scalar * gain
         y = w.op(self.op.removeprefix("true").capitalize(), w.real(self.source), right)
         return activated(w, self, y, self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithSize(_Pointwise):
+    """The input, and on its right a whole number that depends on shapes."""
+
+    op: Literal["add", "sub", "mul", "truediv"]
+    size: Size
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        x = frame.real(self.source)
+        return getattr(operator, self.op)(x, x.new_tensor(evaluate(self.size, frame.shapes)))
+
+    def write_onnx(self, w: StepWriter) -> str:
+        return w.op(self.op.removeprefix("true").capitalize(), w.real(self.source), w.float_length(self.size))
 
 
 @dataclass(frozen=True, kw_only=True)

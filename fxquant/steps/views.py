@@ -14,10 +14,21 @@ from fxquant.program.nan_masks import Mask, Reach, part
 from fxquant.program.onnx.nodes import END
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Unary
-from fxquant.program.shapes import normal_axis
+from fxquant.program.shapes import broadcast, normal_axis
 from fxquant.program.sizes import Dim, Shape, Shapes, Size, evaluate
 
-__all__ = ["Flatten", "Permute", "Regroup", "Reorder", "Reshape", "Select", "Slice", "Transpose", "ViewStep"]
+__all__ = [
+    "Expand",
+    "Flatten",
+    "Permute",
+    "Regroup",
+    "Reorder",
+    "Reshape",
+    "Select",
+    "Slice",
+    "Transpose",
+    "ViewStep",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +68,29 @@ class Regroup(ViewStep, abstract=True):
             before += [length if varies else 1 for length, _ in sources]
             after += targets if varies else [1] * len(targets)
         return np.broadcast_to(mask, before + [1] * len(old)).reshape(after + new)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expand(ViewStep):
+    shape: tuple[Size, ...]
+
+    def axis_after(self, axis: int, shapes: Shapes) -> int | None:
+        return axis if shapes[self.source][axis] == shapes[self.output][axis] else None
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        shape = tuple(evaluate(size, shapes) for size in self.shape)
+        if any(n < 0 for n in shape) or broadcast(self, shapes[self.source], shape) != shape:
+            raise self.misfit(f"a tensor of shape {shapes[self.source]} cannot be expanded to {shape}")
+        return shape
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        return frame.real(self.source).expand(frame.shapes[self.output])
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return mask.reshape((1,) * (len(self.shape) - mask.ndim) + mask.shape)
+
+    def write_onnx(self, w: StepWriter) -> str:
+        return w.op("Expand", w.real(self.source), w.lengths(self.shape))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+import fxquant
 from fxquant import steps
 from fxquant.backends.executor import Executable
 from fxquant.program.program import Program
 from tests.kernels.harness import UNNAMED, Case, check, image, seeded
 from tests.native.conftest import ALL_TARGETS, segment_for
+from tests.support.checks import prepared_on, sqnr
+from tests.support.nets import net
 
 SETTINGS = list(
     itertools.product(("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection"), (False, True))
@@ -58,3 +62,20 @@ def test_no_coordinate_reads_outside_the_image(padding, channels):
     assert run([x, wild]) is None
     (y,) = Executable(program, {}, "portable")([x, wild])
     torch.testing.assert_close(y, F.grid_sample(x, wild, "bilinear", padding, False), equal_nan=True)
+
+
+@pytest.mark.parametrize("frontend", ["symbolic", "export"])
+@torch.no_grad()
+def test_a_warp_by_a_predicted_flow_is_one_region_at_any_size(frontend):
+    def forward(m, x):
+        across, down = m.flow(x).permute(0, 2, 3, 1).split(1, -1)
+        grid = torch.cat([2 * across / (x.size(3) - 1) - 0.5, 2 * down / (x.size(2) - 1) + 0.1], -1)
+        return m.last(F.grid_sample(x, grid, align_corners=True))
+
+    model, x = net(forward, flow=nn.Conv2d(3, 2, 1), last=nn.Conv2d(3, 4, 1)), torch.randn(8, 3, 9, 12)
+    reference = fxquant.convert_to_reference_fx(prepared_on(model, (x,), frontend=frontend))
+    quantized = fxquant.lower_fx(reference, backend="native")
+    assert [row.name for row in fxquant.summary(quantized).rows if row.kernel == "torch"] == []
+    for given in (x, torch.randn(2, 3, 14, 5)):
+        assert sqnr(reference(given), quantized(given)) > 45
+    assert sqnr(model(x), quantized(x)) > 25

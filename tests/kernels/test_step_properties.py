@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant import steps
+from fxquant.program.sizes import Arithmetic, Dim
 from tests.kernels.harness import ACTIVATIONS, CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 
 
@@ -138,6 +139,30 @@ def divide(rng):
     return Case(steps.Binary(**UNNAMED, op="truediv", scalar=scalar), inputs, lambda a, b=scalar: a / b)
 
 
+def with_size(rng):
+    x, op = tensor(rng), rng.choice(["add", "sub", "mul", "truediv"])
+    step = steps.WithSize(**UNNAMED, op=op, size=Arithmetic("add", Dim("x0", -1), 2))
+    return Case(step, [x], lambda x: getattr(operator, op)(x, x.shape[-1] + 2))
+
+
+def outer_sum(rng):
+    inputs = [torch.randn(rng.randint(9, 40), 1, 1, 2), torch.randn(5, 7, 2)]
+    return Case(steps.Binary(**UNNAMED, op="add"), inputs, operator.add)
+
+
+def unit_length(rng):
+    x, eps = tensor(rng), rng.choice([1e-12, 3.0])
+    axis = some_axis(rng, x)
+    step = steps.UnitLength(**UNNAMED, axis=axis, eps=eps)
+    return Case(step, [x], lambda x: F.normalize(x, 2, axis, eps), exact=False)
+
+
+def expand(rng):
+    shape = tuple(tensor(rng).shape)
+    x = torch.randn([rng.choice([n, 1]) for n in shape[rng.randrange(len(shape)) :]])
+    return Case(steps.Expand(**UNNAMED, shape=shape), [x], lambda x: x.expand(shape))
+
+
 def pool_window(rng, rank):
     kernel = tuple(rng.randint(1, 4) for _ in range(rank))
     stride = tuple(rng.randint(1, 3) for _ in range(rank))
@@ -239,6 +264,10 @@ def view(rng):
         bicubic,
         pixel_shuffle,
         divide,
+        with_size,
+        outer_sum,
+        unit_length,
+        expand,
         max_pool,
         avg_pool,
         adaptive_avg_pool,

@@ -13,7 +13,7 @@ from fxquant.program import dataflow
 from fxquant.program.mixing import ELEMENTWISE, Mixing
 from fxquant.program.nan_masks import Mask, Reach
 from fxquant.program.program import Program, Step
-from fxquant.program.sizes import Shape, Shapes
+from fxquant.program.sizes import Shape, Shapes, Size
 
 KINDS = (
     steps.Activate,
@@ -23,6 +23,7 @@ KINDS = (
     steps.Function,
     steps.Extreme,
     steps.Where,
+    steps.WithSize,
     steps.Variance,
     steps.GroupNorm,
 )
@@ -36,6 +37,8 @@ class Chain(Step, abstract=True):
     """Steps of which only the last has a result that others read. It is never stored."""
 
     members: tuple[Step, ...]
+    sizes: tuple[Size, ...]
+    """The members', where `dataflow` looks for them."""
 
     @property
     def mixing(self) -> Mixing:
@@ -73,8 +76,15 @@ def chained(program: Program) -> Program:
         if len(members := groups.get(step.output, ())) > 1:
             inner = {member.output for member in members}
             inputs = dict.fromkeys(name for member in members for name in member.inputs if name not in inner)
+            sizes = tuple(size for member in members for size in dataflow.sizes_in(member))
             result.append(
-                Chain(name=step.name, inputs=tuple(inputs), output=step.output, members=tuple(members))
+                Chain(
+                    name=step.name,
+                    inputs=tuple(inputs),
+                    output=step.output,
+                    members=tuple(members),
+                    sizes=sizes,
+                )
             )
         elif members:
             result.append(step)
@@ -92,9 +102,11 @@ def _groups(program: Program, sums: Container[str]) -> dict[str, list[Step]]:
             groups[last].insert(0, step)
         else:
             groups[step.output], last = [step], step.output if leads else None
-        for name in dataflow.reads(step):
-            # A group norm takes its statistics from memory, before the chain's pass.
-            readers[name].add(None if isinstance(step, steps.GroupNorm) else last)
+        for position, name in enumerate(dataflow.reads(step)):
+            # A group norm takes its statistics from memory, before the chain's pass. Plans know only
+            # the shapes of stored values.
+            is_apart = isinstance(step, steps.GroupNorm) or position >= len(step.inputs)
+            readers[name].add(None if is_apart else last)
     return groups
 
 

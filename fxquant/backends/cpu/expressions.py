@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.program import formulas, functions
+from fxquant.program.sizes import Size
 
 
 class Term(NamedTuple):
@@ -78,7 +79,7 @@ class Terms:
         self._positions: dict[Term, int] = {}
         self.inputs: list[Any] = []
         """Whatever the caller calls them, in the order in which the launch takes them."""
-        self.numbers: list[float] = []
+        self.numbers: list[Any] = []
 
     def __call__(self, op: str, *arguments: int, option: Hashable = None) -> int:
         return self._positions.setdefault(Term(op, arguments, option), len(self._positions))
@@ -88,7 +89,7 @@ class Terms:
             self.inputs.append(source)
         return self("input", option=self.inputs.index(source))
 
-    def number(self, number: float) -> int:
+    def number(self, number: float | Size) -> int:
         """Its value is an argument of the launch, so that layers share their code."""
         self.numbers.append(number)
         return self("number", option=len(self.numbers) - 1)

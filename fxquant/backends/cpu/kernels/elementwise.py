@@ -19,7 +19,7 @@ from fxquant.backends.cpu.resources import Resources
 from fxquant.program.formats import rounding_of, scale_of
 from fxquant.program.program import Step
 from fxquant.program.shapes import output_shapes
-from fxquant.program.sizes import Shape, Shapes
+from fxquant.program.sizes import Shape, Shapes, Size, evaluate
 
 _ROOT = ("power", 0.5)
 
@@ -44,7 +44,7 @@ _Source = str | _Vector | _Statistic
 class _Pass(NamedTuple):
     expression: Expression
     inputs: list[_Source]
-    numbers: list[float]
+    numbers: list[float | Size]
 
 
 @implements(*KINDS, Chain)
@@ -93,7 +93,12 @@ class ElementwiseKernel(StepKernel[Step]):
             return 1 - len(shapes[step.output])
         largest = max(step.inputs, key=lambda name: math.prod(shapes[name]))
         gained = plan.gain_axis(step.output) or plan.gain_axis(largest)
-        return gained or plan.best_axis(step.output, plan.view(largest))
+        axis, shape = gained or plan.best_axis(step.output, plan.view(largest)), shapes[step.output]
+        is_outer = math.prod(shapes[largest]) * plan.target.lanes <= math.prod(shape)
+        if is_outer and not gained and 2 * shape[axis] <= plan.target.lanes:
+            # All inputs are small, as with points plus offsets, so any layout is cheap. Vectors should be full.
+            return shape.index(max(shape)) - len(shape)
+        return axis
 
     def _axis_of(self, name: str, shapes: Shapes) -> int:
         return self._sums[name] % len(shapes[name]) - len(shapes[name])
@@ -114,7 +119,8 @@ class ElementwiseKernel(StepKernel[Step]):
         if key not in self._passes:
             inside = {member.output for member in self._members.values() if fits(member)}
             self._passes[key] = self._write(name, inside, len(shape))
-        expression, sources, numbers = self._passes[key]
+        expression, sources, given = self._passes[key]
+        numbers = [n if isinstance(n, int | float) else float(evaluate(n, plan.shapes)) for n in given]
         return [self._operand(plan, shapes, source, axis) for source in sources], (expression, numbers, shape)
 
     def _operand(self, plan: LaunchPlan, shapes: Shapes, source: _Source, axis: int) -> Operand:
@@ -161,6 +167,8 @@ class ElementwiseKernel(StepKernel[Step]):
             case steps.Binary():
                 scalar = torch.tensor(step.scalar, dtype=torch.float64, device="cpu").float().item()
                 return terms(step.op, x, terms.number(scalar))
+            case steps.WithSize():
+                return terms(step.op, x, terms.number(step.size))
             case steps.Affine():
                 return terms("add", terms("mul", x, per_channel(step.scale)), per_channel(step.shift))
             case steps.PRelu():

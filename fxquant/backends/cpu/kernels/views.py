@@ -9,7 +9,7 @@ from fxquant.backends.cpu.memory import View, dense_view
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program.formats import Quant
 from fxquant.program.sizes import Shape
-from fxquant.steps import Flatten, Permute, Reorder, Reshape, Select, Slice, Transpose, ViewStep
+from fxquant.steps import Expand, Flatten, Permute, Reorder, Reshape, Select, Slice, Transpose, ViewStep
 
 
 def reshaped(view: View, shape: Shape) -> View | None:
@@ -42,7 +42,7 @@ def same_bytes(source: Quant | None, output: Quant | None, axis_after: int | Non
     return replace(source, axis=output.axis) == output and (source.gain is None or axis_after == output.axis)
 
 
-@implements(Reshape, Flatten, Permute, Transpose, Slice, Select)
+@implements(Expand, Reshape, Flatten, Permute, Transpose, Slice, Select)
 class ViewKernel(StepKernel[ViewStep]):
     name = "view"
 
@@ -65,6 +65,8 @@ class ViewKernel(StepKernel[ViewStep]):
         step = self.step
         if isinstance(step, Reorder):
             return view.permuted(step.order(view.shape))
+        if isinstance(step, Expand):
+            return view.expanded(plan.shapes[step.output])
         if isinstance(step, Slice):
             start, count = step.taken(plan.shapes)
             return view.narrowed(step.axis, start, count, step.step)
