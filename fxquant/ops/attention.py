@@ -79,7 +79,8 @@ class Attention(KernelOp):
         if call["attn_mask"] is not None:
             common["inputs"] += (build.value(call["attn_mask"], (torch.bool, torch.float32)),)
         scale, causal = setting(call, "scale"), bool(setting(call, "is_causal"))
-        return steps.Attention(**common, scale=None if scale is None else float(scale), causal=causal)
+        scale = None if scale is None else float(scale)
+        return steps.Attention(**common, scale=scale, causal=causal, int16=True)
 
     def samples(self) -> Iterator[Sample]:
         operands, mask = (F.scaled_dot_product_attention, torch.tanh, torch.sigmoid), torch.ones(6, 6).tril()

@@ -53,6 +53,8 @@ class Attention(Step):
 
     scale: float | None = None
     causal: bool = False
+    int16: bool = False
+    """Whether a kernel may round the operands of both products to int16, for an error some 60 dB below the result."""
 
     input_counts = range(3, 5)
 

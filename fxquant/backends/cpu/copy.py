@@ -122,7 +122,7 @@ def transpose(k: Builder, conversion: Conversion) -> None:
         for whole in k.either((height + width).equals(2 * side)):
             places = (i if whole else k.minimum(width - 1, i) for i in range(side))
             starts = [corner + place * k.integer("x_stride") for place in places]
-            lines = _transposed([k.load_first(vector, start, None if whole else height) for start in starts])
+            lines = transposed([k.load_first(vector, start, None if whole else height) for start in starts])
             target = y + row * k.integer("y_pitch") + column * destination.itemsize
             for index, line in enumerate(lines):
                 if whole:
@@ -137,7 +137,7 @@ def transpose(k: Builder, conversion: Conversion) -> None:
                     k.store_first(converted, target + left * k.integer("y_pitch"), width)
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
+def transposed(vectors: list[Value]) -> list[Value]:
     """Swaps ever larger blocks across the diagonal."""
     side, vectors = len(vectors), list(vectors)
     for bit in (1 << power for power in range(side.bit_length() - 1)):

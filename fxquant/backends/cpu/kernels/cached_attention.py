@@ -8,6 +8,7 @@ from fxquant.backends.cpu.codegen import F32, I8, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored, load_widened
 from fxquant.backends.cpu.growing import bound_of, layout_words
 from fxquant.backends.cpu.kernel import StepKernel, implements
+from fxquant.backends.cpu.kernels.attention_code import Mask
 from fxquant.backends.cpu.kernels.operands import (
     FLOAT,
     Operand,
@@ -16,7 +17,7 @@ from fxquant.backends.cpu.kernels.operands import (
     token_major,
     wide_vectors,
 )
-from fxquant.backends.cpu.kernels.softmax import Mask, softmax_row
+from fxquant.backends.cpu.kernels.softmax import softmax_row
 from fxquant.backends.cpu.layers.algorithm import scratch_layout, scratch_parts
 from fxquant.backends.cpu.memory import LINE, View
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -118,7 +119,7 @@ def attend_cached(
                 _score(k, staged, rows, start)
             if mask != "none":
                 _add_mask(k, mask, (batch, head, index), scores, count)
-            k.routine("softmax")(scores, count, count, scores, inverse)
+            k.routine("softmax")(scores, count, inverse)
             for feature, width, valid in wide_vectors(k, k.integer("features"), _VALUE_VECTORS):
                 totals = {feature + at * k.lanes: k.variable(0.0, vector) for at in range(width)}
                 for rows, start in zip(values, starts, strict=False):
@@ -178,7 +179,7 @@ class CachedAttentionKernel(StepKernel[CachedAttention]):
         plan.launch(
             plan.resources.routine(attend_cached, storages, tuple(itemsizes), step.appends, mask),
             batch * heads * queries,
-            softmax=plan.resources.routine(softmax_row, "none").bind({}),
+            softmax=plan.resources.routine(softmax_row).bind({}),
             scale=depth**-0.5 if step.scale is None else step.scale,
             heads=heads,
             queries=queries,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fxquant.backends.cpu.codegen.jit import Routine, Words
 from fxquant.backends.cpu.kernel import implements
 from fxquant.backends.cpu.kernels import float_layer_code as code
-from fxquant.backends.cpu.kernels.float_product import TILE_ROWS, float_product, panel_width
+from fxquant.backends.cpu.kernels.float_product import TILE_ROWS, panel_product, panel_width
 from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
 from fxquant.backends.cpu.kernels.operands import as_rows
 from fxquant.backends.cpu.kernels.weight_panels import Matrix, pack
@@ -122,7 +122,7 @@ class FloatLayerKernel(BaseLayerKernel):
             ceil_div(windows, block) * self._groups * panels,
             gather=gather.bind(arguments),
             epilogue=epilogue,
-            product=routine(float_product, True).bind({}) if method == "tiles" else None,
+            product=routine(panel_product, "added floats").bind({}) if method == "tiles" else None,
             windows=windows,
             block=block,
             groups=self._groups,

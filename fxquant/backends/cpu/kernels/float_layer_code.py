@@ -108,7 +108,7 @@ def _multiply_tiles(k: Builder, panel: Panel, staged: Value, rows: Value, count:
                 weights = list(map(Value.__mul__, panel.centred(column, zero_points), scales))
                 k.store(k.join(weights), floats + (column - start) * row_bytes)
         pitch = k.integer("staged_pitch")
-        k.routine("product")(staged + start * 4, pitch, rows, floats, stop - start, count, sums, row_bytes)
+        k.routine("product")(staged + start * 4, pitch, 4, rows, floats, stop - start, count, sums, row_bytes)
 
 
 def _multiply_row(k: Builder, panel: Panel, row: Value, sums: Value, depthwise: bool) -> None:

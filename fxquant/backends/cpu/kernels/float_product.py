@@ -1,9 +1,13 @@
-"""The float32 matrix product behind attention and weight-only layers. Its results have a tolerance."""
+"""The matrix product behind attention, products of activations and weight-only layers. Its results have a tolerance."""
 
-from fxquant.backends.cpu.codegen import F32, I64, PTR, Builder, Value
+import itertools
+from typing import Literal
+
+from fxquant.backends.cpu.codegen import F32, I16, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.targets import Target
 
 TILE_ROWS = 6
+_SHORT_TILE_ROWS = 4
 _UNROLL = 2
 
 
@@ -16,48 +20,70 @@ def panel_width(target: Target) -> int:
     return panel_vectors(target) * target.lanes
 
 
-def float_product(k: Builder, adds: bool) -> None:
-    """`out = a @ b`, or with `adds` `out += a @ b`, for one panel: `b` is `steps` rows of `panel_width` floats.
+def panel_product(k: Builder, kind: Literal["floats", "added floats", "words"]) -> None:
+    """`out = a @ b`, or `out += a @ b`, for one panel: `b` is `steps` rows of `panel_width` elements.
 
-    Only the vectors that hold the first `columns` columns are computed. `a` and `out` are scratch with room for
+    An element is a float, or a pair of int16 whose products go to int32. Those of a row of `a` lie `a_step` bytes
+    apart. Only the vectors that hold the first `columns` columns are computed. `out` is scratch with room for
     whole tiles of rows.
     """
-    a, a_pitch, rows, b, steps, columns, out, out_pitch = k.parameters(PTR, I64, I64, PTR, I64, I64, PTR, I64)
-    vector, widest = F32.x(k.lanes), panel_vectors(k.target)
+    a, a_pitch, a_step, rows, b, steps, columns, out, out_pitch = k.parameters(
+        PTR, I64, I64, I64, PTR, I64, I64, PTR, I64
+    )
+    vector, widest = (I32 if kind == "words" else F32).x(k.lanes), panel_vectors(k.target)
 
-    def tiles(offset: Value, vectors: int) -> None:
-        with k.loop(0, rows, TILE_ROWS) as first:
-            # Rows past the end repeat the last one: stale scratch might be subnormal, which is slow.
-            starts = [a + k.minimum(first + row, rows - 1) * a_pitch for row in range(TILE_ROWS)]
-            places = [
-                [out + (first + row) * out_pitch + offset + column * vector.size for column in range(vectors)]
-                for row in range(TILE_ROWS)
-            ]
-            totals = [
-                [k.variable(k.load(vector, at) if adds else 0.0, vector) for at in row] for row in places
-            ]
+    def multiply_add(total: Value, left: Value, right: Value) -> Value:
+        if kind == "words":
+            return k.pinned(k.target.dot(k, total, left.view(I16), right.view(I16)))
+        return k.multiply_add(left, right, total)
 
-            def accumulate(step: Value) -> None:
-                line = b + offset + step * (widest * vector.size)
-                right = [k.load(vector, line + column * vector.size) for column in range(vectors)]
-                for start, row in zip(starts, totals, strict=True):
-                    left = k.load(F32, start + step * 4).splat(k.lanes)
-                    for total, column in zip(row, right, strict=True):
-                        total.value = k.multiply_add(left, column, total.value)
+    def tile(first: Value, height: int, offset: Value, vectors: int) -> None:
+        # Rows past the end repeat the last one: stale scratch might be subnormal, which is slow.
+        starts = [k.pinned(a + k.minimum(first + row, rows - 1) * a_pitch) for row in range(height)]
+        corner = out + first * out_pitch + offset
 
-            unrolled = steps & -_UNROLL
-            with k.loop(0, unrolled, _UNROLL) as step:
-                for extra in range(_UNROLL):
-                    accumulate(step + extra)
-            with k.when(unrolled < steps):
-                accumulate(unrolled)
-            for row_places, row_totals in zip(places, totals, strict=True):
-                for place, total in zip(row_places, row_totals, strict=True):
-                    k.store(total.value, place)
+        def place(row: int, column: int) -> Value:
+            return corner + out_pitch * row + column * vector.size
+
+        totals = {
+            at: k.variable(k.load(vector, place(*at)) if kind == "added floats" else 0, vector)
+            for at in itertools.product(range(height), range(vectors))
+        }
+        line, distance = k.variable(b + offset), k.variable(0)
+
+        def accumulate(count: int) -> None:
+            for step in range(count):
+                right = [
+                    k.load(vector, line.value + (step * widest + at) * vector.size) for at in range(vectors)
+                ]
+                for row, start in enumerate(starts):
+                    left = k.load(vector.x(0), start + distance.value).splat(k.lanes)
+                    for column in range(vectors):
+                        totals[row, column].value = multiply_add(
+                            totals[row, column].value, left, right[column]
+                        )
+                distance.value = k.pinned(distance.value + a_step)
+            line.value += count * widest * vector.size
+
+        with k.loop(1, steps, _UNROLL):
+            accumulate(_UNROLL)
+        with k.when((steps & 1).differs(0)):
+            accumulate(1)
+        for at, total in totals.items():
+            k.store(total.value, place(*at))
 
     for whole in k.either(columns > (widest - 1) * k.lanes):
         if whole:
-            tiles(k.value(0, I64), widest)
+            # Short tiles take the rest: one for up to four rows, and two in place of a tall one and one or two rows.
+            rest = rows % TILE_ROWS
+            short = k.where(
+                rest.equals(5), 0, k.where(rest.equals(1) | rest.equals(2), rest + TILE_ROWS, rest)
+            )
+            tall = k.maximum(rows - short, 0)
+            with k.loop(0, tall, TILE_ROWS) as first:
+                tile(first, TILE_ROWS, k.value(0, I64), widest)
+            with k.loop(tall, rows, _SHORT_TILE_ROWS) as first:
+                tile(first, _SHORT_TILE_ROWS, k.value(0, I64), widest)
         else:
-            with k.loop(0, columns * 4, vector.size) as offset:
-                tiles(offset, 1)
+            with k.loop(0, columns * 4, vector.size) as offset, k.loop(0, rows, TILE_ROWS) as first:
+                tile(first, TILE_ROWS, offset, 1)
