@@ -128,7 +128,7 @@ def _follows_product(value: Node) -> bool:
     found = [value]
     for node in found:
         if call := recognise(node):
-            if facts(node).macs or call.op.name == "matmul":
+            if facts(node).macs or call.op.name in ("matmul", "product"):
                 return True
             operands = [call.args.get(name) for name in _PAIR[: 2 if isinstance(call.op, _Binary) else 1]]
             found += [operand for operand in operands if is_float32(operand) and operand not in found]  # type: ignore[misc]

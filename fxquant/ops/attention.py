@@ -1,6 +1,9 @@
 """Scaled dot-product attention, and the ops that it is spelled out in."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +11,14 @@ from torch import nn
 
 from fxquant import steps
 from fxquant.graph.edits import constant_value, is_constant
-from fxquant.graph.facts import shape_of, tensor_of
+from fxquant.graph.facts import is_float32, shape_of, tensor_of
 from fxquant.graph.registry import Call, Spelling, call_of, register_op
 from fxquant.ops.base import KernelOp, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
 from fxquant.ops.layer import parameters_behind
 from fxquant.ops.samples import Sample, each
 from fxquant.ops.views import Expand
+from fxquant.program.checks import FLOAT32
 
 aten = torch.ops.aten
 _OPERANDS = ("query", "key", "value")
@@ -41,11 +45,31 @@ class Softmax(KernelOp):
 @register_op
 class MaskedFill(KernelOp):
     name = "masked_fill"
-    why_no_step = "there is no kernel for it outside attention"
+    why_no_step = "it does not fill a float32 tensor with a plain number"
     spellings = (Spelling((torch.masked_fill, "masked_fill", aten.masked_fill), ("input", "mask", "value")),)
 
     def samples(self) -> Iterator[Sample]:
-        yield from each(self.spellings[0], torch.eye(6, dtype=torch.bool), 0.5, in_float=True)
+        yield from each(self.spellings[0], torch.eye(6, dtype=torch.bool), torch.tensor(0.5), in_float=True)
+
+
+def _fills_with_number(args: Mapping[str, Any]) -> bool:
+    value = args["value"]
+    is_number = isinstance(value, int | float) and (abs(value) <= FLOAT32.max or math.isinf(value))
+    return is_number and is_float32(args["input"])
+
+
+@register_op
+class Fill(MaskedFill):
+    name = "fill"
+    spellings = (replace(MaskedFill.spellings[0], only_if=_fills_with_number),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.MaskedFill:
+        common = build.common(call["input"])
+        common["inputs"] += (build.value(call["mask"], (torch.bool,)),)
+        return steps.MaskedFill(**common, value=float(call["value"]))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], torch.eye(6, dtype=torch.bool), 0.5)
 
 
 @register_op

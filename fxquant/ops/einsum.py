@@ -2,18 +2,22 @@
 
 import math
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxquant import steps
 from fxquant.core.einsum import labels_of
 from fxquant.graph.facts import is_float32, shape_of
 from fxquant.graph.registry import Call, Spelling, register_op
 from fxquant.ops.base import KernelOp
+from fxquant.ops.builder import StepBuilder
 from fxquant.ops.layer import is_weight_for
+from fxquant.ops.products import are_activations
 from fxquant.ops.rewriting import rewrite
 from fxquant.ops.samples import Sample, random_weight
 
@@ -40,6 +44,46 @@ class Einsum(KernelOp):
         yield Sample(
             lambda x, w: torch.einsum("bchw,chwv->bchv", x, w), random_weight(4, 6, 6, 2), in_float=True
         )
+
+
+def _as_matmul(args: Mapping[str, Any]) -> tuple[tuple[int, ...], ...] | None:
+    """The `orders` of a `MatMul`, for a sum of two activations over one axis, in which each has one axis of its own."""
+    equation, operands = args["equation"], args["operands"]
+    if not (isinstance(equation, str) and isinstance(operands, tuple | list) and "->" in equation):
+        return None
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
+    if all(term.startswith("...") for term in terms):
+        terms = [term.removeprefix("...") for term in terms]
+    if len(terms) != 3 or not all(term.isalpha() and len(set(term)) == len(term) for term in terms):
+        return None
+    left, right, result = map(set, terms)
+    own = (left & result) - right, (right & result) - left, (left & right) - result
+    if (
+        any(len(labels) != 1 for labels in own)
+        or left ^ right != own[0] | own[1]
+        or not are_activations(*operands)
+    ):
+        return None
+    (row,), (column,), (summed,) = own
+    batch = [label for label in terms[0] if label in right & result]
+    return (
+        tuple(map(terms[0].index, (*batch, row, summed))),
+        tuple(map(terms[1].index, (*batch, summed, column))),
+        tuple(map([*batch, row, column].index, terms[2])),
+    )
+
+
+@register_op
+class ActivationEinsum(Einsum):
+    name = "product_sum"
+    spellings = (replace(Einsum.spellings[0], only_if=lambda args: _as_matmul(args) is not None),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.MatMul:
+        return steps.MatMul(**build.common(*call["operands"]), orders=_as_matmul(call.args) or ())
+
+    def samples(self) -> Iterator[Sample]:
+        for equation in ("bhid,bhjd->bhij", "...ij, ...jd -> ...di", "bihd,bjdh->bjhi"):
+            yield Sample(lambda x, equation=equation: torch.einsum(equation, x, x.tanh()))
 
 
 @register_op

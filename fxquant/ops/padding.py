@@ -1,4 +1,4 @@
-"""Explicit padding."""
+"""Explicit padding, and rolling."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from torch import nn
 
 from fxquant import steps
 from fxquant.graph.registry import Call, Spelling, register_op
-from fxquant.ops.base import KernelOp, Operands, setting
+from fxquant.ops.base import KernelOp, Operands, per_axis, setting
 from fxquant.ops.builder import StepBuilder, Unsupported
-from fxquant.ops.samples import Sample, spatial
+from fxquant.ops.samples import Sample, each, spatial
 
 aten = torch.ops.aten
 _ZERO_PADS = (nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
@@ -60,3 +60,20 @@ class Pad(KernelOp):
             yield Sample(F.pad, (1, 2, 0, 1), mode)
             for index, kind in enumerate(kinds):  # ranks 1 to 3, and again with a value
                 yield Sample(kind, 2, *[-0.5] * (index // 3), shape=spatial(index % 3 + 1))
+
+
+@register_op
+class Roll(KernelOp):
+    name = "roll"
+    operands = Operands.COMMUTE
+    spellings = (Spelling((torch.roll, "roll", aten.roll), ("input", "shifts"), {"dims": ()}),)
+
+    def step(self, call: Call, build: StepBuilder) -> steps.Roll:
+        if (axes := per_axis(call, "dims", 1)) in ((), (None,)):
+            raise Unsupported("it names no axis")
+        return steps.Roll(**build.common(call["input"]), shifts=build.sizes(call["shifts"]), axes=axes)
+
+    def samples(self) -> Iterator[Sample]:
+        yield from each(self.spellings[0], (-2, 9), (2, -1)) + each(self.spellings[0], shifts=1, dims=1)
+        yield Sample(lambda x: x.roll((x.size(2) // 2, 1, 6), (2, 2, 3)))
+        yield Sample(torch.roll, 5, in_float=True)

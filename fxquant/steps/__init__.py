@@ -11,6 +11,7 @@ from fxquant.steps.moves import *  # noqa: F403
 from fxquant.steps.norms import *  # noqa: F403
 from fxquant.steps.pointwise import *  # noqa: F403
 from fxquant.steps.pools import *  # noqa: F403
+from fxquant.steps.products import *  # noqa: F403
 from fxquant.steps.recurrent import *  # noqa: F403
 from fxquant.steps.resizing import *  # noqa: F403
 from fxquant.steps.sampling import *  # noqa: F403

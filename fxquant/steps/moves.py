@@ -1,4 +1,4 @@
-"""Concatenation and padding."""
+"""Concatenation, padding and rolling."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +14,9 @@ from fxquant.program.nan_masks import Mask, Reach, shifted, spread, with_length
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Step, Unary
 from fxquant.program.shapes import image_shape, normal_axis, with_lengths
-from fxquant.program.sizes import Shape, Shapes, Size, evaluate
+from fxquant.program.sizes import Arithmetic, Dim, Shape, Shapes, Size, evaluate
 
-__all__ = ["Cat", "Pad"]
+__all__ = ["Cat", "Pad", "Roll"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,3 +120,48 @@ class Pad(Unary):
             return w.real(source, zeros=self.pairs)
         x = w.fenced(w.real(source)) if source in w.program.formats else w.real(source)
         return w.padded(x, rank, self.pairs, fill=float(self.value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roll(Unary):
+    shifts: tuple[Size, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def mixing(self) -> Mixing:
+        return Mixing(self.axes, layout="contiguous")
+
+    def check_fields(self, check: Checker) -> None:
+        check.require(self.axes, "it has no axes")
+        check.lengths("shifts", self.shifts, len(self.axes), -LARGEST)
+
+    def amounts(self, shapes: Shapes) -> list[int]:
+        """For every axis, how many of its last elements come first."""
+        shape, amounts = shapes[self.source], [0] * len(shapes[self.source])
+        for shift, axis in zip(self.shifts, self.axes, strict=True):
+            amounts[axis] = (amounts[axis] + evaluate(shift, shapes)) % max(shape[axis], 1)
+        return amounts
+
+    def output_shape(self, shapes: Shapes) -> Shape:
+        for axis in self.axes:
+            normal_axis(self, axis, shapes[self.source])
+        return shapes[self.source]
+
+    def run_portable(self, frame: Frame) -> torch.Tensor:
+        return frame.real(self.source).roll(
+            [evaluate(shift, frame.shapes) for shift in self.shifts], self.axes
+        )
+
+    def nan_mask(self, mask: Mask, reach: Reach) -> Mask:
+        return np.roll(mask, self.amounts(reach.shapes), tuple(range(mask.ndim)))
+
+    def write_onnx(self, w: StepWriter) -> str:
+        w.absorb_gain(self)
+        x = w.real(self.source)
+        for shift, axis in zip(self.shifts, self.axes, strict=True):
+            axis %= w.rank(self.source)
+            length = Dim(self.source, axis)
+            cut = w.lengths([Arithmetic("mod", Arithmetic("sub", 0, shift), length)])
+            ends = w.op("Slice", x, cut, w.lengths([length]), [axis]), w.op("Slice", x, [0], cut, [axis])
+            x = w.op("Concat", *ends, axis=axis)
+        return x

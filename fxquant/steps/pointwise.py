@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from fxquant.program import formulas
-from fxquant.program.checks import Checker
+from fxquant.program.checks import LARGEST, Checker
 from fxquant.program.formats import Constants, along
 from fxquant.program.formulas import Activation
 from fxquant.program.frame import MATH, Frame
@@ -93,17 +93,34 @@ class Binary(_Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class WithSize(_Pointwise):
-    """The input, and on its right a whole number that depends on shapes."""
+    """The input, and on its right a number that depends on shapes: `coefficient * size ** power`."""
 
     op: Literal["add", "sub", "mul", "truediv"]
     size: Size
+    power: float = 1.0
+    coefficient: float = 1.0
+
+    LARGEST_POWER = 2
+
+    def check_fields(self, check: Checker) -> None:
+        is_sane = abs(self.power) <= self.LARGEST_POWER and abs(self.coefficient) <= LARGEST
+        check.require(is_sane, f"its number is {self.coefficient} times a size to the power {self.power}")
+
+    def number(self, shapes: Shapes) -> float:
+        size = evaluate(self.size, shapes)
+        if (size == 0 and self.power < 0) or (size < 0 and self.power % 1):
+            raise self.misfit(f"the model takes a size of {size} to the power {self.power}")
+        return self.coefficient * float(size) ** self.power
 
     def run_portable(self, frame: Frame) -> torch.Tensor:
         x = frame.real(self.source)
-        return getattr(operator, self.op)(x, x.new_tensor(evaluate(self.size, frame.shapes)))
+        return getattr(operator, self.op)(x, x.new_tensor(self.number(frame.shapes)))
 
     def write_onnx(self, w: StepWriter) -> str:
-        return w.op(self.op.removeprefix("true").capitalize(), w.real(self.source), w.float_length(self.size))
+        number = w.float_length(self.size)
+        if (self.power, self.coefficient) != (1, 1):
+            number = w.op("Mul", w.op("Pow", number, float(self.power)), float(self.coefficient))
+        return w.op(self.op.removeprefix("true").capitalize(), w.real(self.source), number)
 
 
 @dataclass(frozen=True, kw_only=True)

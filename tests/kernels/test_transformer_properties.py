@@ -1,6 +1,7 @@
 """Norms, softmax, attention and embeddings of random geometry, against float64 torch."""
 
 import math
+import operator
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from fxquant import steps
 from fxquant.backends.executor import Executable
 from fxquant.core.errors import InputError
 from fxquant.program.program import Program
+from fxquant.program.sizes import Dim
 from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
 from tests.kernels.test_layer_properties import grouped_weight
 
@@ -70,7 +72,7 @@ def attention(rng):
     heads, group = torch.broadcast_shapes(query_heads, key_heads), 1
     if heads and query_heads[-1] > 3 and rng.random() < 0.7:
         value_heads[-1], group = 2, query_heads[-1] // 2
-    queries, keys = (rng.choice([1, 2, 7, 16, 37, 70]) for _ in range(2))
+    queries, keys = (rng.choice([1, 2, 7, 16, 37, 70, 97, 200]) for _ in range(2))
     depth, features = (rng.choice([1, 5, 8, 20, 64, 72]) for _ in range(2))
     inputs = [
         torch.randn(*query_heads, queries, depth),
@@ -103,6 +105,50 @@ def attention(rng):
     return Case(step, inputs, attend, float_inputs=(3,), exact=False, spreads_nan=is_plain)
 
 
+def matmul(rng):
+    batch = rng.choice([(), (3,), (2, 3)])
+    rows, depth, columns = (rng.choice([1, 2, 7, 8, 20, 70, 300]) for _ in range(3))
+    if rng.random() < 0.5:
+        left, right = ([rng.choice([n, n, 1]) for n in batch][rng.randrange(2) :] for _ in range(2))
+        inputs = [torch.randn(*left, rows, depth), torch.randn(*right, depth, columns)]
+        return Case(steps.MatMul(**UNNAMED), inputs, torch.matmul, exact=False)
+    lengths = dict(zip("ab", batch, strict=False), i=rows, k=depth, j=columns)
+    plain = ["ab"[: len(batch)] + own for own in ("ik", "kj", "ij")]
+    left, right, result = ("".join(rng.sample(term, len(term))) for term in plain)
+    orders = (
+        tuple(map(left.index, plain[0])),
+        tuple(map(right.index, plain[1])),
+        tuple(map(plain[2].index, result)),
+    )
+    inputs = [torch.randn(*map(lengths.get, term)) for term in (left, right)]
+    step = steps.MatMul(**UNNAMED, orders=orders)
+    return Case(step, inputs, lambda *both: torch.einsum(f"{left},{right}->{result}", *both), exact=False)
+
+
+def masked_fill(rng):
+    x, value = image(rng, rng.randint(0, 2)), rng.choice([0.0, -3.5])
+    mask = torch.rand([rng.choice([n, n, 1]) for n in x.shape][rng.randrange(x.dim()) :]) < 0.4
+    return Case(
+        steps.MaskedFill(**UNNAMED, value=value),
+        [x, mask],
+        lambda x, mask: x.masked_fill(mask, value),
+        spreads_nan=False,
+    )
+
+
+def size_scale(rng):
+    x, power, op = image(rng, 1), rng.choice([1.0, 0.5, -0.5]), rng.choice(["mul", "truediv"])
+    step = steps.WithSize(**UNNAMED, op=op, size=Dim("x0", -1), power=power, coefficient=1.5)
+    return Case(step, [x], lambda x: getattr(operator, op)(x, 1.5 * x.shape[-1] ** power))
+
+
+def roll(rng):
+    x = image(rng, rng.randint(0, 3))
+    axes = tuple(rng.randrange(-x.dim(), x.dim()) for _ in range(rng.randint(1, 3)))
+    shifts = tuple(rng.randint(-9, 9) for _ in axes)
+    return Case(steps.Roll(**UNNAMED, shifts=shifts, axes=axes), [x], lambda x: x.roll(shifts, axes))
+
+
 def embedding(rng):
     shape = (rng.choice([1, 11]), rng.choice([*CHANNELS, 64]))
     weight, constants, table = grouped_weight(rng, shape)
@@ -111,7 +157,10 @@ def embedding(rng):
     return Case(steps.Embedding(**UNNAMED, weight=weight), [indices], lambda i: table[i.long()], constants)
 
 
-@pytest.mark.parametrize("make", [layer_norm, rms_norm, group_norm, softmax, attention, embedding])
+@pytest.mark.parametrize(
+    "make",
+    [layer_norm, rms_norm, group_norm, softmax, attention, matmul, masked_fill, size_scale, roll, embedding],
+)
 def test_steps_match_exact_arithmetic(make, seeds):
     for seed in seeds(15):
         rng = seeded(seed)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fxquant.backends.cpu.codegen import Builder, Value
 from fxquant.program import formulas, functions
-from fxquant.program.sizes import Size
+from fxquant.program.sizes import Shapes
 
 
 class Term(NamedTuple):
@@ -19,6 +19,8 @@ class Term(NamedTuple):
 
 Expression = tuple[Term, ...]
 """The last term is the result."""
+
+Number = float | Callable[[Shapes], float]
 
 COPY: Expression = (Term("input", (), 0),)
 REDUCTIONS = ("sum", "mean", "variance")
@@ -89,7 +91,7 @@ class Terms:
             self.inputs.append(source)
         return self("input", option=self.inputs.index(source))
 
-    def number(self, number: float | Size) -> int:
+    def number(self, number: Number) -> int:
         """Its value is an argument of the launch, so that layers share their code."""
         self.numbers.append(number)
         return self("number", option=len(self.numbers) - 1)

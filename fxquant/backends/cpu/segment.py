@@ -22,6 +22,7 @@ from fxquant.backends.cpu.memory import SLACK, View, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.backends.cpu.scratch import ScratchPool
+from fxquant.backends.cpu.spelled_attention import with_attention
 from fxquant.backends.cpu.targets import Target, current_target
 from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
 from fxquant.core.forks import no_forks
@@ -79,7 +80,7 @@ class NativeSegment:
     """Runs a program whose steps all have kernels. Any number of threads may call it at once."""
 
     def __init__(self, program: Program, constants: Constants, target: Target | None = None) -> None:
-        program = chained(program)
+        program = chained(with_attention(program))
         self._resources = Resources(program, constants, target or current_target())
         self._runner = Runner(self._resources.target)
         self._scratch = ScratchPool.shared()

@@ -1,7 +1,9 @@
 """Plans scaled dot-product attention. A worker stages a head's keys and values once for all its queries."""
 
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,19 +11,28 @@ from fxquant.backends.cpu.blocks import outer_arguments
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.attention_code import CHUNK, PANEL_ROWS, Mask, Variant, attend
 from fxquant.backends.cpu.kernels.float_product import TILE_ROWS, panel_product, panel_width
-from fxquant.backends.cpu.kernels.operands import Operand, readable, token_major, writable
+from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, readable, token_major, writable
 from fxquant.backends.cpu.layers.algorithm import odd_lines, scratch_layout
 from fxquant.backends.cpu.memory import View, ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.targets import Target
 from fxquant.program.formats import Constants
 from fxquant.program.program import Program
+from fxquant.program.sizes import Shape
 from fxquant.steps import Attention
 
 _BLOCK = 64
 """Queries in a task. They use a chunk of keys and values while it is in the cache."""
 _FEWEST_FOR_WORDS = 96
 """With fewer queries or keys, rounding the operands takes as long as the shorter products save."""
+
+
+class Settings(NamedTuple):
+    scale: float
+    causal: bool = False
+    int16: bool = True
+    spelled_out: bool = False
+    fill: float = 0.0
 
 
 def _prefetch_distance(mask: View, target: Target) -> int:
@@ -60,83 +71,92 @@ class AttentionKernel(StepKernel[Attention]):
         return -1
 
     def plan(self, plan: LaunchPlan) -> None:
-        name, shape = self.step.output, plan.shapes[self.step.output]
-        inputs = [readable(plan, source, -1) for source in self.step.inputs[:3]]
-        if len(shape) == 4 and plan.gain_axis(name) in (None, -1):
-            self._launch(plan, [*inputs, token_major(plan, name)])
-        else:
-            with writable(plan, name, -1) as output:
-                self._launch(plan, [*inputs, output])
+        step, name = self.step, self.step.output
+        inputs = [readable(plan, source, -1) for source in step.inputs[:3]]
+        *heads, queries, _ = plan.shapes[name]
+        keys, depth = inputs[1].view.shape[-2:]
+        masks = [mask_rows(plan, plan.view(mask), (*heads, queries, keys)) for mask in step.inputs[3:]]
+        kinds: tuple[Mask, ...] = tuple("bool" if mask.itemsize == 1 else "float" for mask in masks)
+        scale = depth**-0.5 if step.scale is None else step.scale
+        with attention_result(plan, name) as output:
+            operands = [*inputs, output, *(Operand(FLOAT, mask) for mask in masks)]
+            if (group := step.value_group(plan.shapes)) > 1:
+                heads[-1:] = heads[-1] // group, group
+                operands = [x._replace(view=_in_groups(x.view, heads[-2])) for x in operands]
+            launch_attention(plan, heads, operands, kinds, Settings(scale, step.causal, step.int16))
 
-    def _mask(self, plan: LaunchPlan, keys: int) -> View:
-        mask = plan.view(self.step.inputs[3])
-        mask = mask.expanded((*mask.shape[:-1], keys))
-        if mask.strides[-1] == mask.itemsize or keys == 1:
-            return mask
-        copy = plan.temporary(mask.shape, -1, mask.itemsize)
-        plan.copy(mask, copy)
-        return copy
 
-    def _launch(self, plan: LaunchPlan, operands: list[Operand]) -> None:
-        step, width = self.step, panel_width(plan.target)
-        *heads, queries, features = operands[3].view.shape
-        keys, depth = operands[1].view.shape[-2:]
-        views = [operand.view for operand in operands]
-        mask: Mask = "none"
-        if len(step.inputs) == 3:
-            views.append(views[0])
-        else:
-            views.append(self._mask(plan, keys).expanded((*heads, queries, keys)))
-            mask = "bool" if views[-1].itemsize == 1 else "float"
-        if (group := step.value_group(plan.shapes)) > 1:
-            heads[-1:] = heads[-1] // group, group
-            views = [_in_groups(view, heads[-2]) for view in views]
-        views = [view.expanded((*heads, *view.shape[-2:])) for view in views]
-        roles = ("query", "key", "value", "y", "mask")
-        arguments: dict[str, Any] = {f"{r}_pitch": v.strides[-2] for r, v in zip(roles, views, strict=True)}
-        for role, operand in zip(roles, operands, strict=False):
-            arguments |= operand.arguments(plan, role)
+@contextmanager
+def attention_result(plan: LaunchPlan, name: str) -> Iterator[Operand]:
+    if len(plan.shapes[name]) == 4 and plan.gain_axis(name) in (None, -1):
+        yield token_major(plan, name)
+    else:
+        with writable(plan, name, -1) as output:
+            yield output
 
-        storages = tuple(operand.storage(plan) for operand in operands)
-        may_round = step.int16 and plan.target.word_products and set(storages[:3]) == {"float"}
-        words = may_round and min(queries, keys) >= _FEWEST_FOR_WORDS
-        lanes, half_depth = plan.target.lanes, ceil_div(depth, 2)
-        key_pitch = odd_lines(4 * round_up(half_depth if words else depth, lanes))
-        value_pitch, row = odd_lines(4 * round_up(features, lanes)), 4 * width
-        panel_rows = PANEL_ROWS + features + round_up(depth, lanes) + half_depth * words
-        layout = scratch_layout(
-            keys=keys * key_pitch,
-            values=ceil_div(keys, 1 + words) * value_pitch,
-            key_scales=4 * keys * words,
-            largest_key_scale=4,
-            value_peaks=4 * (keys + 1) * words,
-            zeros=row,
-            bias=CHUNK * row,
-            scores=(CHUNK + TILE_ROWS) * row,
-            products=(features + TILE_ROWS) * row,
-            panels=_BLOCK // width * panel_rows * row,
-        )
-        routine = plan.resources.routine
-        plan.launch(
-            routine(attend, Variant(storages, mask, words)),
-            math.prod(heads) * ceil_div(queries, _BLOCK),
-            float_product=routine(panel_product, "floats").bind({}),
-            word_product=routine(panel_product, "words").bind({}) if words else None,
-            mask=views[-1].address,
-            mask_ahead=_prefetch_distance(views[-1], plan.target),
-            scale=depth**-0.5 if step.scale is None else step.scale,
-            causal=step.causal,
-            queries=queries,
-            keys=keys,
-            depth=depth,
-            half_depth=half_depth,
-            features=features,
-            block=_BLOCK,
-            blocks=ceil_div(queries, _BLOCK),
-            panel_rows=panel_rows,
-            staged_key_pitch=key_pitch,
-            staged_value_pitch=value_pitch,
-            **outer_arguments(reversed(list(zip(heads, *(view.strides for view in views), strict=False)))),
-            **layout,
-            **arguments,
-        )
+
+def mask_rows(plan: LaunchPlan, mask: View, scores: Shape) -> View:
+    """A mask in the shape of the scores, contiguous along the keys."""
+    mask = mask.expanded((*mask.shape[:-1], scores[-1]))
+    if mask.strides[-1] != mask.itemsize and scores[-1] > 1:
+        strided, mask = mask, plan.temporary(mask.shape, -1, mask.itemsize)
+        plan.copy(strided, mask)
+    return mask.expanded(scores)
+
+
+def launch_attention(
+    plan: LaunchPlan,
+    heads: Sequence[int],
+    operands: list[Operand],
+    masks: tuple[Mask, ...],
+    settings: Settings,
+) -> None:
+    """`operands` are the query, key, value, result and masks. Their leading axes broadcast to `heads`."""
+    width, lanes = panel_width(plan.target), plan.target.lanes
+    views = [x.view.expanded((*heads, *x.view.shape[-2:])) for x in operands]
+    (queries, features), (keys, depth) = views[3].shape[-2:], views[1].shape[-2:]
+    arguments: dict[str, Any] = settings._asdict()
+    for role, operand, view in zip(("query", "key", "value", "y"), operands, views, strict=False):
+        arguments |= operand.arguments(plan, role) | {f"{role}_pitch": view.strides[-2]}
+    for index, view in enumerate(views[4:]):
+        arguments |= {f"mask{index}": view.address, f"mask{index}_pitch": view.strides[-2]}
+        arguments[f"mask{index}_ahead"] = _prefetch_distance(view, plan.target)
+
+    storages = tuple(operand.storage(plan) for operand in operands[:4])
+    may_round = settings.int16 and plan.target.word_products and set(storages[:3]) == {"float"}
+    words, half_depth = may_round and min(queries, keys) >= _FEWEST_FOR_WORDS, ceil_div(depth, 2)
+    key_pitch = odd_lines(4 * round_up(half_depth if words else depth, lanes))
+    value_pitch, row = odd_lines(4 * round_up(features, lanes)), 4 * width
+    panel_rows = PANEL_ROWS + features + round_up(depth, lanes) + half_depth * words
+    layout = scratch_layout(
+        keys=keys * key_pitch,
+        values=ceil_div(keys, 1 + words) * value_pitch,
+        key_scales=4 * keys * words,
+        largest_key_scale=4,
+        value_peaks=4 * (keys + 1) * words,
+        zeros=row,
+        bias=CHUNK * row,
+        scores=(CHUNK + 1) * row,
+        products=round_up(features, TILE_ROWS) * row,
+        panels=_BLOCK // width * panel_rows * row,
+    )
+    routine = plan.resources.routine
+    plan.launch(
+        routine(attend, Variant(storages, masks, words)),
+        math.prod(heads) * ceil_div(queries, _BLOCK),
+        float_product=routine(panel_product, "floats").bind({}),
+        word_product=routine(panel_product, "words").bind({}) if words else None,
+        queries=queries,
+        keys=keys,
+        depth=depth,
+        half_depth=half_depth,
+        features=features,
+        block=_BLOCK,
+        blocks=ceil_div(queries, _BLOCK),
+        panel_rows=panel_rows,
+        staged_key_pitch=key_pitch,
+        staged_value_pitch=value_pitch,
+        **outer_arguments(reversed(list(zip(heads, *(view.strides for view in views), strict=False)))),
+        **layout,
+        **arguments,
+    )

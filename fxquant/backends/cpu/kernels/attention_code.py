@@ -16,8 +16,11 @@ scale of its own, so a token that is masked does not change the others' results.
   and a long tail of small weights is not lost beside a large one in another chunk.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
@@ -30,13 +33,16 @@ from fxquant.backends.cpu.kernels.softmax import LOWEST, exp_of_negative
 from fxquant.backends.cpu.layers.algorithm import scratch_parts
 from fxquant.backends.cpu.threads import scratch_tag
 
-Mask = Literal["none", "bool", "float"]
+Mask = Literal["bool", "float", "fill"]
+"""What hides the scores where it is false, what is added to them, and what replaces them where it is true."""
 
 CHUNK = 96
 """Keys: whole tiles and whole vectors on every target. Their scores for 64 queries take 24 KiB."""
 PANEL_ROWS = 5
 """Rows of a panel's state besides its queries and sums: one for each of `_Panel`'s numbers per query."""
 
+_FILLED = math.inf
+"""Stands in `bias` for a score that is replaced. A mask that really adds it makes the kernel give up."""
 _LEVELS = 32767.0
 _LONGEST_PRODUCT = 512.0
 """At this, a weight errs by 0.6 % (44 dB), which is about what rounding a tensor to bytes costs."""
@@ -49,7 +55,8 @@ _LARGEST = 1e30
 class Variant(NamedTuple):
     storages: tuple[Storage, ...]
     """Of the query, key, value and result."""
-    mask: Mask
+    masks: tuple[Mask, ...]
+    """Fills come last."""
     words: bool
 
 
@@ -184,19 +191,19 @@ class _Panel:
             words = _paired(k, self._load(staged, row), self._load(staged, row + half), factor)
             k.store(words, self.words + offset + row * self.pitch)
 
-    def attend(self, chunk: Value, key_rows: Value, mask_rows: Value) -> None:
+    def attend(self, chunk: Value, key_rows: Value, mask_rows: list[Value]) -> None:
         """Takes in the keys of one chunk."""
         k, is_causal = self.k, self.k.integer("causal") > 0
         seen = k.where(is_causal, k.minimum(self.first + self.columns, k.integer("keys")), k.integer("keys"))
         count = k.minimum(seen - chunk, CHUNK)
         shows = count > 0
-        if self.variant.mask != "none":
-            shows &= self._stage_mask(mask_rows, chunk, count)
+        if self.variant.masks:
+            shows &= self._stage_masks(mask_rows, chunk, count)
         with k.when(shows):
             hides_future = is_causal & (chunk + count > self.first + 1)
             with k.when(hides_future):
                 self._hide_future(chunk, count)
-            if self.variant.mask == "none":
+            if not self.variant.masks:
                 (zeros,) = scratch_parts(k, "zeros")
                 bias = k.where(hides_future, self.bias, zeros), k.where(hides_future, self.pitch, 0)
             else:
@@ -206,33 +213,51 @@ class _Panel:
                 self._weigh(chunk, count, offset)
             self._add_values(chunk, count)
 
-    def _stage_mask(self, start: Value, chunk: Value, count: Value) -> Value:
-        """Writes what the mask adds to each score to `bias`. Returns whether it leaves any key in sight."""
-        k, pitch, size = self.k, self.k.integer("mask_pitch"), 1 if self.variant.mask == "bool" else 4
-        start, shown = start + chunk * size, k.variable(0, I32.x(k.lanes))
+    def _stage_masks(self, starts: list[Value], chunk: Value, count: Value) -> Value:
+        """Writes what the masks add to each score to `bias`, or `_FILLED`. Returns whether any key is in sight."""
+        k, kinds, shown = self.k, self.variant.masks, self.k.variable(0, I32.x(self.k.lanes))
+        elements = [F32 if kind == "float" else I8 for kind in kinds]
+        pitches = [k.integer(f"mask{index}_pitch") for index in range(len(kinds))]
 
-        def additive(stored: Value) -> Value:
-            added = k.where(stored.to(I32, signed=False).differs(0), 0.0, -math.inf) if size == 1 else stored
-            shown.value |= added.splat(k.lanes).differs(-math.inf).to(I32)
-            return added.splat(k.lanes)
+        def combined(stored: Iterable[Value]) -> Value:
+            added = None
+            for kind, vector in zip(kinds, stored, strict=True):
+                if kind == "float":
+                    added = vector if added is None else added + vector
+                    if "fill" in kinds:
+                        k.flag_nan(added - _FILLED)
+                    continue
+                holds, others = vector.to(I32, signed=False).differs(0), 0.0 if added is None else added
+                added = (
+                    k.where(holds, _FILLED, others) if kind == "fill" else k.where(holds, others, -math.inf)
+                )
+            assert added is not None
+            shown.value |= added.differs(-math.inf).to(I32)
+            return added
 
-        element = I8 if size == 1 else F32
         with self._vectors() as offset:
-            for is_shared in k.either(pitch.equals(0)):
+            for is_shared in k.either(functools.reduce(operator.or_, pitches).equals(0)):
                 if is_shared:
                     with k.loop(0, count) as key:
-                        k.store(
-                            additive(k.load(element, start + key * size)),
-                            self.bias + offset + key * self.pitch,
+                        places = zip(elements, starts, strict=True)
+                        added = combined(
+                            k.load(t, at + (chunk + key) * t.size).splat(k.lanes) for t, at in places
                         )
+                        k.store(added, self.bias + offset + key * self.pitch)
                     continue
-                rows = self._rows_of(start, pitch, offset)
+                rows = [self._rows_of(*mask, offset) for mask in zip(starts, pitches, strict=True)]
                 with k.loop(0, count, k.lanes) as key:
-                    for row in rows:
-                        k.prefetch(row + key * size + k.integer("mask_ahead"), level=2)
-                    block = [k.load_first(element.x(k.lanes), row + key * size, count - key) for row in rows]
-                    for index, vector in enumerate(transposed([additive(vector) for vector in block])):
-                        k.store(vector, self.bias + offset + (key + index) * self.pitch)
+
+                    def load(index: int, row: Value) -> Value:
+                        place = row + (chunk + key) * elements[index].size
+                        k.prefetch(place + k.integer(f"mask{index}_ahead"), level=2)
+                        return k.load_first(elements[index].x(k.lanes), place, count - key)
+
+                    block = [
+                        combined(itertools.starmap(load, enumerate(own))) for own in zip(*rows, strict=True)
+                    ]
+                    for lane, vector in enumerate(transposed(block)):
+                        k.store(vector, self.bias + offset + (key + lane) * self.pitch)
         return k.any(shown.value.differs(0))
 
     def _hide_future(self, chunk: Value, count: Value) -> None:
@@ -241,7 +266,7 @@ class _Panel:
             place = self.bias + offset + key * self.pitch
             is_future = k.first_lanes(k.maximum(chunk + key - self.first - offset // 4, 0), k.lanes)
             k.store(
-                k.where(is_future, -math.inf, 0.0 if self.variant.mask == "none" else self._load(place)),
+                k.where(is_future, -math.inf, self._load(place) if self.variant.masks else 0.0),
                 place,
             )
 
@@ -263,10 +288,13 @@ class _Panel:
                         self._load(scores, key),
                         k.load(self.vector, bias + offset + key * bias_pitch),
                     )
-                    if not in_words:
-                        return product + added
-                    key_scale = k.load(F32, scratch_parts(k, "key_scales")[0] + (chunk + key) * 4)
-                    return k.multiply_add(product.view(I32).to(F32) * scales, key_scale, added)
+                    if in_words:
+                        key_scale = k.load(F32, scratch_parts(k, "key_scales")[0] + (chunk + key) * 4)
+                        total = k.multiply_add(product.view(I32).to(F32) * scales, key_scale, added)
+                    else:
+                        total = product + added
+                    fills = "fill" in self.variant.masks
+                    return k.where(added.equals(_FILLED), k.real("fill"), total) if fills else total
 
                 # Two keys at a time, so that the loop does not wait for each maximum.
                 with k.loop(0, count, 2, at_least_once=True) as key:
@@ -341,11 +369,13 @@ class _Panel:
                 k.store(k.multiply_add(self._load(place), old_share, added), place)
 
     def finish(self, y: Stored, start: Value) -> None:
-        """A query whose every key is masked gives zeros, as in torch."""
+        """A query whose every key is masked gives zeros in torch's attention, and NaN where that is spelled out."""
         k, features, tile = self.k, self.k.integer("features"), self.k.stack(self.k.lanes * self.vector.size)
         with self._vectors() as offset:
             total, first = self._load(self.total + offset), offset // 4
             k.flag_nan(total)
+            with k.when((k.integer("spelled_out") > 0) & k.any(total.equals(0.0))):
+                k.give_up()
             inverse = k.where(total > 0.0, 1.0 / total, 0.0)
             with k.loop(0, features, k.lanes) as feature:
                 rows = (k.minimum(feature + lane, features - 1) for lane in range(k.lanes))
@@ -369,7 +399,7 @@ def attend(k: Builder, variant: Variant) -> None:
 
     with k.tasks() as task:
         head, index = k.unravel(task, k.integer("blocks"))
-        query_at, key_at, value_at, y_at, mask_at = outer_offsets(k, head, 5)
+        query_at, key_at, value_at, y_at, *masks_at = outer_offsets(k, head, 4 + len(variant.masks))
         first, key_rows, value_rows = index * block, key.pointer + key_at, value.pointer + value_at
         with k.when(k.load(I64, scratch_tag(k)).differs(head + 1)):
             keys, values, zeros = scratch_parts(k, "keys values zeros")
@@ -384,6 +414,6 @@ def attend(k: Builder, variant: Variant) -> None:
         with panels() as panel:
             panel.begin(query, query.pointer + query_at)
         with k.loop(0, k.integer("keys"), CHUNK) as chunk, panels() as panel:
-            panel.attend(chunk, key_rows, k.pointer("mask") + mask_at)
+            panel.attend(chunk, key_rows, [k.pointer(f"mask{i}") + at for i, at in enumerate(masks_at)])
         with panels() as panel:
             panel.finish(y, y.pointer + y_at)

@@ -8,7 +8,6 @@ from fxquant.backends.cpu.codegen import F32, I8, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored, load_widened
 from fxquant.backends.cpu.growing import bound_of, layout_words
 from fxquant.backends.cpu.kernel import StepKernel, implements
-from fxquant.backends.cpu.kernels.attention_code import Mask
 from fxquant.backends.cpu.kernels.operands import (
     FLOAT,
     Operand,
@@ -24,6 +23,8 @@ from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.program.formats import Constants
 from fxquant.program.program import Program
 from fxquant.steps import CachedAttention
+
+Mask = Literal["none", "bool", "float"]
 
 _VALUE_VECTORS = 8
 """Sums that stay in registers during a pass over the values."""

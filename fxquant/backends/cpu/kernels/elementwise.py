@@ -8,7 +8,7 @@ import torch
 
 from fxquant import steps
 from fxquant.backends.cpu.chains import KINDS, Chain, summed_axis
-from fxquant.backends.cpu.expressions import Expression, Terms
+from fxquant.backends.cpu.expressions import Expression, Number, Terms
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.group_norm import GroupStatistics
 from fxquant.backends.cpu.kernels.operands import FLOAT, Operand, constant_operand, readable, writable
@@ -19,7 +19,7 @@ from fxquant.backends.cpu.resources import Resources
 from fxquant.program.formats import rounding_of, scale_of
 from fxquant.program.program import Step
 from fxquant.program.shapes import output_shapes
-from fxquant.program.sizes import Shape, Shapes, Size, evaluate
+from fxquant.program.sizes import Shape, Shapes
 
 _ROOT = ("power", 0.5)
 
@@ -44,7 +44,7 @@ _Source = str | _Vector | _Statistic
 class _Pass(NamedTuple):
     expression: Expression
     inputs: list[_Source]
-    numbers: list[float | Size]
+    numbers: list[Number]
 
 
 @implements(*KINDS, Chain)
@@ -120,7 +120,7 @@ class ElementwiseKernel(StepKernel[Step]):
             inside = {member.output for member in self._members.values() if fits(member)}
             self._passes[key] = self._write(name, inside, len(shape))
         expression, sources, given = self._passes[key]
-        numbers = [n if isinstance(n, int | float) else float(evaluate(n, plan.shapes)) for n in given]
+        numbers = [n if isinstance(n, int | float) else n(plan.shapes) for n in given]
         return [self._operand(plan, shapes, source, axis) for source in sources], (expression, numbers, shape)
 
     def _operand(self, plan: LaunchPlan, shapes: Shapes, source: _Source, axis: int) -> Operand:
@@ -168,7 +168,7 @@ class ElementwiseKernel(StepKernel[Step]):
                 scalar = torch.tensor(step.scalar, dtype=torch.float64, device="cpu").float().item()
                 return terms(step.op, x, terms.number(scalar))
             case steps.WithSize():
-                return terms(step.op, x, terms.number(step.size))
+                return terms(step.op, x, terms.number(step.number))
             case steps.Affine():
                 return terms("add", terms("mul", x, per_channel(step.scale)), per_channel(step.shift))
             case steps.PRelu():

@@ -1,4 +1,4 @@
-"""Concatenation and padding: outputs that are put together from copied pieces."""
+"""Concatenation, padding and rolling: outputs that are put together from copied pieces."""
 
 import itertools
 from dataclasses import replace
@@ -9,10 +9,10 @@ import torch
 from fxquant.backends.cpu.kernel import StepKernel, implements
 from fxquant.backends.cpu.kernels.operands import Operand, as_float, constant_operand, readable, writable
 from fxquant.backends.cpu.kernels.row_map import launch_map
-from fxquant.backends.cpu.memory import View
+from fxquant.backends.cpu.memory import Address, View
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
-from fxquant.steps import Cat, Pad
+from fxquant.steps import Cat, Pad, Roll
 
 
 @implements(Cat)
@@ -95,6 +95,31 @@ def _pieces(mode: str, length: int, before: int, after: int) -> list[Piece]:
     return [middle, *(margin for margin in margins if margin.length > 0)]
 
 
+def _copy_pieces(
+    plan: LaunchPlan,
+    step: Pad | Roll,
+    pieces: list[list[Piece]],
+    moved: list[bool],
+    fill: Address | None = None,
+) -> None:
+    """One copy for each choice of a piece along every axis. With a `fill`, that takes the place of repeats."""
+    name = step.inputs[0]
+    axis = plan.best_axis(step.output, plan.view(name))
+    source, gained = Operand(name, plan.view(name)), plan.gain_axis(name)
+    if gained is not None and (gained != axis or moved[gained]):
+        source = as_float(plan, name, axis)
+    with writable(plan, step.output, axis, gain_allowed=not moved or not moved[axis]) as output:
+        for block in itertools.product(*pieces):
+            taken, place = source.view, output.view
+            for index, piece in enumerate(block):
+                taken = taken.narrowed(index, piece.source, piece.length, piece.step)
+                place = place.narrowed(index, piece.start, piece.length)
+            if fill is not None and any(piece.step == 0 for piece in block):
+                launch_map(plan, output._replace(view=place), [constant_operand(fill, (1,))], axis)
+            else:
+                plan.copy(taken, place, (source.name, output.name))
+
+
 @implements(Pad)
 class PadKernel(StepKernel[Pad]):
     name = "pad"
@@ -103,23 +128,33 @@ class PadKernel(StepKernel[Pad]):
     def __init__(self, step: Pad, resources: Resources) -> None:
         super().__init__(step, resources)
         value = torch.tensor([step.value], dtype=torch.float64, device="cpu")
-        self._value = resources.constant(value.float())
+        self._fill = resources.constant(value.float()) if step.mode == "constant" else None
 
     def plan(self, plan: LaunchPlan) -> None:
-        step, name = self.step, self.step.inputs[0]
-        amounts = step.margins(plan.shapes)
-        axis = plan.best_axis(step.output, plan.view(name))
-        source, gained = Operand(name, plan.view(name)), plan.gain_axis(name)
-        if gained is not None and (gained != axis or any(amounts[gained])):
-            source = as_float(plan, name, axis)
-        pieces = [_pieces(step.mode, n, *pair) for n, pair in zip(source.view.shape, amounts, strict=True)]
-        with writable(plan, step.output, axis, gain_allowed=not amounts or not any(amounts[axis])) as output:
-            for block in itertools.product(*pieces):
-                taken, place = source.view, output.view
-                for index, piece in enumerate(block):
-                    taken = taken.narrowed(index, piece.source, piece.length, piece.step)
-                    place = place.narrowed(index, piece.start, piece.length)
-                if step.mode == "constant" and any(piece.step == 0 for piece in block):
-                    launch_map(plan, output._replace(view=place), [constant_operand(self._value, (1,))], axis)
-                else:
-                    plan.copy(taken, place, (source.name, output.name))
+        step, amounts = self.step, self.step.margins(plan.shapes)
+        moved = [any(pair) for pair in amounts]
+        if not any(moved) and plan.formats.get(step.source) == plan.formats.get(step.output):
+            plan.alias(step.output, plan.view(step.source))
+            return
+        pieces = [
+            _pieces(step.mode, n, *pair) for n, pair in zip(plan.shapes[step.source], amounts, strict=True)
+        ]
+        _copy_pieces(plan, step, pieces, moved, self._fill)
+
+
+@implements(Roll)
+class RollKernel(StepKernel[Roll]):
+    name = "roll"
+    keeps_layout = True
+
+    def plan(self, plan: LaunchPlan) -> None:
+        amounts = self.step.amounts(plan.shapes)
+        pieces = [
+            [
+                piece
+                for piece in (Piece(0, shift, n - shift, 1), Piece(shift, n - shift, 0, 1))
+                if piece.length
+            ]
+            for n, shift in zip(plan.shapes[self.step.source], amounts, strict=True)
+        ]
+        _copy_pieces(plan, self.step, pieces, list(map(bool, amounts)))

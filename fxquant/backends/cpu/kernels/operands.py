@@ -82,6 +82,12 @@ def float_rows(
     return copy
 
 
+def float_matrices(plan: LaunchPlan, name: str, order: Sequence[int]) -> View:
+    """A value as float32, with its axes in `order`, of which the last is contiguous."""
+    axis = order[-1] - len(order)
+    return (as_float if name in plan.formats else readable)(plan, name, axis).view.permuted(order)
+
+
 def token_major(plan: LaunchPlan, name: str) -> Operand:
     """Where to write attention's result. With the heads of a token side by side, the usual transpose and reshape
     afterwards are free."""
