@@ -146,6 +146,13 @@ def test_winograd_at_the_edge_of_its_range(check, winograd_always, size, form):
     assert kernel_of(check(program, constants, *extremes)) == f"winograd {form}"
 
 
+@pytest.mark.parametrize(("taps", "form"), [(3, "1x6"), (4, "1x5"), (5, "1x4")])
+def test_eight_points_along_one_axis_stay_exact(check, winograd_always, taps, form):
+    values = torch.randint(2, (32, 128, taps), dtype=torch.int8) * -1 ^ 127  # 127 or -128
+    program, constants, (x,) = conv_case(values.shape, (1, 128, 240), values=values, output="float")
+    assert kernel_of(check(program, constants, [(x > 127).to(torch.uint8) * 255])) == f"winograd {form}"
+
+
 @pytest.fixture
 def winograd_always(monkeypatch, target):
     monkeypatch.setattr(target, "word_products", True)

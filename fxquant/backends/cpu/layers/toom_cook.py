@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_POINTS = (0, 1, -1, 2, -2)
-"""With these and infinity, two axes of bytes still transform into int16."""
+_POINTS = (0, 1, -1, 2, -2, 3, -3)
+"""With these and infinity, one axis of bytes still transforms into int16. Two axes do without the last two."""
 LARGEST_SIZE = len(_POINTS) + 1
 
 Matrix = tuple[tuple[int, ...], ...]

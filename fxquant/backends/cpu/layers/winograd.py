@@ -113,7 +113,8 @@ def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> F
     for size in range(max(kernel) + 1, LARGEST_SIZE + 1):
         high, wide = (form(size - taps + 1 if taps > 1 else 1, taps) for taps in kernel)
         weights_fit = 128 * gain(high.weights) * gain(wide.weights) < 2**15
-        if not weights_fit or reach << transforms.split_divisor(high, wide)[1] >= 2**31:
+        inputs_fit = 255 * gain(high.inputs) * gain(wide.inputs) < 2**15
+        if not (weights_fit and inputs_fit) or reach << transforms.split_divisor(high, wide)[1] >= 2**31:
             continue
         tiles = batch * math.prod(_tile_counts((high, wide), windows, depth, filter.dilation))
         per_tile = dwords * vectors + input_cost * ceil_div(inputs, 2 * target.lanes) + result_cost * vectors
