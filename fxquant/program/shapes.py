@@ -91,13 +91,14 @@ def image_shape(step: Step, shapes: Shapes, rank: int) -> Shape:
     shape = shapes[step.inputs[0]]
     if len(shape) not in (rank + 1, rank + 2):
         raise step.misfit(f"expected {rank + 2} dimensions ({rank + 1} unbatched), but the shape is {shape}")
-    if any(length == 0 for length in shape[-rank:]):
+    if 0 in shape[-rank:]:
         raise step.misfit(f"an input of shape {shape} has an empty spatial axis")
     return shape
 
 
 def with_lengths(step: Step, shape: Shape, lengths: Sequence[int]) -> Shape:
     """`shape` with new trailing lengths."""
-    if any(length < 1 for length in lengths):
-        raise step.misfit(f"an input of shape {shape} is too small: its output would be {tuple(lengths)}")
+    for length in lengths:
+        if length < 1:
+            raise step.misfit(f"an input of shape {shape} is too small: its output would be {tuple(lengths)}")
     return (*shape[: len(shape) - len(lengths)], *lengths)

@@ -46,10 +46,10 @@ class _Convolution(Layer, abstract=True):
         super().check_fields(check)
 
     def sums_shape(self, shapes: Shapes) -> Shape:
-        shape, axis = image_shape(self, shapes, self.rank), -self.rank - 1
-        expect_channels(self, shape, axis, self.channels[0])
-        lengths = with_lengths(self, shape, self._output_lengths(shapes))[axis + 1 :]
-        return (*shape[:axis], self.channels[1], *lengths)
+        rank, (inputs, outputs) = self.rank, self.channels
+        expect_channels(self, shape := image_shape(self, shapes, rank), -rank - 1, inputs)
+        lengths = with_lengths(self, shape, self._output_lengths(shapes))[-rank:]
+        return (*shape[: -rank - 1], outputs, *lengths)
 
     def _output_lengths(self, shapes: Shapes) -> list[int]:
         raise NotImplementedError

@@ -125,7 +125,11 @@ def test_a_failed_allocation_is_a_python_error():
 
 
 def test_live_buffers_never_overlap():
-    rng, arena, buffers = random.Random(0), Arena(), []
+    rng, buffers = random.Random(0), []
+    places = {
+        (now, size): size * rng.randint(0, 4) for now in range(500) for size in range(LINE, 41 * LINE, LINE)
+    }
+    arena = Arena(places)
     for now in range(500):
         size, on_grid = LINE * rng.randint(1, 40), rng.random() < 0.5
         new = arena.allocate(size, now, now + rng.randint(0, 6), on_grid)

@@ -116,7 +116,7 @@ def test_plans_are_bounded(monkeypatch):
     for size, native in itertools.product(range(4, 60, 3), natives):
         x = torch.randn(1, 3, size, 4)
         assert torch.equal(native([x])[0], portable([x])[0])
-        assert 0 < sum(8 * len(plan.table) for each in natives for plan in each._schedules.values()) < 60_000
+        assert 0 < sum(plan.weight for each in natives for plan in each._schedules.values()) < 60_000
         assert 0 < len({id(tail.launches) for tail in native._flow.tails.values()}) <= 5
 
 

@@ -1,10 +1,11 @@
 """Launches of generated code, in order, and the memory that they work in."""
 
+import math
 from typing import Any, NamedTuple
 
 from fxquant.backends.cpu.codegen.jit import Binding, Words
 from fxquant.backends.cpu.formats import Storage, storage_of
-from fxquant.backends.cpu.memory import Arena, View, byte_count, dense_view
+from fxquant.backends.cpu.memory import Arena, Places, View, dense_strides
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.program.sizes import Shape, Shapes
 
@@ -19,17 +20,17 @@ class Launch(NamedTuple):
 
 
 class Launches:
-    def __init__(self, resources: Resources, shapes: Shapes, threads: int) -> None:
+    def __init__(self, resources: Resources, shapes: Shapes, threads: int, places: Places) -> None:
         self.resources, self.shapes, self.threads = resources, shapes, threads
         self.target, self.formats = resources.target, resources.program.formats
         self.launches: list[Launch] = []
-        self.arena = Arena()
+        self.arena = Arena(places)
         self._now = 0
         """The index of the step that is being planned."""
 
     def _allocate(self, shape: Shape, axis: int, itemsize: int, last_use: int, on_grid: bool = False) -> View:
-        buffer = self.arena.allocate(byte_count(shape, itemsize), self._now, last_use, on_grid)
-        return dense_view(buffer, shape, axis, itemsize)
+        buffer = self.arena.allocate(math.prod(shape) * itemsize, self._now, last_use, on_grid)
+        return View(buffer, buffer.address, shape, dense_strides(shape, axis, itemsize), itemsize)
 
     def temporary(self, shape: Shape, axis: int = -1, itemsize: int = 1) -> View:
         """Memory that all workers share, until this step ends."""

@@ -1,7 +1,6 @@
 """Where values live: addresses, strided views, and scratch that is reused."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -56,10 +55,11 @@ class View(NamedTuple):
 
     def pitch(self, axis: int) -> int | None:
         """The distance between rows, if `axis` is contiguous and the others, in order, list even rows."""
-        return _pitch(self.shape, self.strides, self.itemsize, axis % len(self.shape))
+        return _pitch(self.shape, self.strides, self.itemsize, axis)
 
     def is_dense(self, axis: int) -> bool:
-        return self.pitch(axis) == self.shape[axis] * self.itemsize
+        _, _, shape, strides, itemsize = self
+        return _pitch(shape, strides, itemsize, axis) == shape[axis] * itemsize
 
     def innermost_axis(self) -> int:
         """The axis, counted from the end, along which elements lie closest."""
@@ -85,6 +85,7 @@ class View(NamedTuple):
 
 @functools.lru_cache(maxsize=_SHAPES_KEPT)
 def _pitch(shape: Shape, strides: tuple[int, ...], itemsize: int, axis: int) -> int | None:
+    axis %= len(shape)
     if shape[axis] > 1 and strides[axis] != itemsize:
         return None
     pitch, rows = shape[axis] * itemsize, 1
@@ -116,31 +117,43 @@ def dense_view(buffer: Buffer, shape: Shape, axis: int, itemsize: int) -> View:
     return View(buffer, buffer.address, shape, dense_strides(shape, axis, itemsize), itemsize)
 
 
+Places = dict[tuple[int, int], int]
+"""Where earlier plans put a buffer, by the step that allocated it and its size."""
+
+
 class Arena:
     """Gives each buffer the lowest place that is free, so that few cache lines are ever touched."""
 
-    def __init__(self) -> None:
-        self._size = 0
+    def __init__(self, places: Places) -> None:
+        self._size, self._places = 0, places
         self._live: list[Buffer] = []
 
     def allocate(self, size: int, now: int, last_use: int, on_grid: bool = False) -> Buffer:
-        """`on_grid` keeps to multiples of `size`, so that the place hardly depends on other buffers' sizes."""
-        self._live = [buffer for buffer in self._live if buffer.last_use >= now]
-        size, offset, position = round_up(size, LINE), 0, 0
+        """`on_grid` is for a buffer that should lie where it did in earlier plans, whatever the others' sizes.
+
+        Its place is the first free multiple of `size` from the one that it had before.
+        """
+        size, live = -(-size // LINE) * LINE, []
         for buffer in self._live:
-            if buffer.address.offset - offset >= size:
+            if buffer.last_use >= now:
+                live.append(buffer)
+        offset, position = self._places.get((now, size), 0) if on_grid else 0, 0
+        for buffer in live:
+            start = buffer.address[1]
+            if start - offset >= size:
                 break
-            offset = round_up(buffer.address.offset + buffer.size, size if on_grid else 1)
+            if (end := start + buffer.size) > offset:
+                offset = round_up(end, size) if on_grid else end
             position += 1
-        self._live.insert(position, Buffer(Address(ARENA, offset), size, last_use))
-        self._size = max(self._size, offset + size + SLACK)
-        return self._live[position]
+        if on_grid:
+            self._places[now, size] = offset
+        live.insert(position, new := Buffer(Address(ARENA, offset), size, last_use))
+        self._live = live
+        if (reach := offset + size + SLACK) > self._size:
+            self._size = reach
+        return new
 
     def take_size(self) -> int:
         """The bytes that the buffers allocated since the last such call reach to."""
         size, self._size = self._size, 0
         return size
-
-
-def byte_count(shape: Shape, itemsize: int) -> int:
-    return math.prod(shape) * itemsize

@@ -11,7 +11,7 @@ from fxquant.backends.cpu.codegen.builder import NAN_FLAG
 from fxquant.backends.cpu.codegen.jit import compile_routine
 from fxquant.backends.cpu.memory import ARENA, Address, ceil_div
 from fxquant.backends.cpu.targets import Target
-from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
+from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout, table_of
 
 _NEUTRAL = (math.inf, -math.inf, 0.0, 0.0)
 _TASK_ELEMENTS = 8192
@@ -90,7 +90,7 @@ class Moments:
         words = self._routines[inner == 1].bind({**sizes, **pointers, "results": parts * channels})
         reduced = self._result(parts, channels)
         workers, layout = min(torch.get_num_threads(), tasks), state_layout(1, 0)
-        table, state = array("q", [16, tasks]) + words, array("b", bytes((workers + 1) * layout[0]))
+        table, state = table_of([words], [tasks]), array("b", bytes((workers + 1) * layout[0]))
         job = array("q", Job(table.buffer_info()[0], 1, workers, 0, *layout, inputs=1, outputs=1))
         roots = roots_of(state.buffer_info()[0], [blocks], [reduced.__array_interface__["data"][0]])
         self._runner.run(roots.buffer_info()[0], job.buffer_info()[0])

@@ -12,6 +12,7 @@ from fxquant.backends.cpu.launches import Launches
 from fxquant.backends.cpu.memory import ARENA, Address, Buffer, View, dense_view, round_up
 from fxquant.backends.cpu.resources import Resources
 from fxquant.program.sizes import Shape
+from fxquant.steps import Layer
 
 
 class LaunchPlan(Launches):
@@ -27,7 +28,7 @@ class LaunchPlan(Launches):
         channels_last: bool,
         threads: int,
     ) -> None:
-        super().__init__(resources, shapes, threads)
+        super().__init__(resources, shapes, threads, flow.places)
         self.channels_last = channels_last
         self.shared: dict[Hashable, Any] = {}
         self._flow = flow
@@ -96,6 +97,10 @@ class LaunchPlan(Launches):
         """The value as it lies, with any strides."""
         return self._views[name]
 
+    def sums_shape(self, layer: Layer) -> Shape:
+        """`layer.sums_shape`, remembered."""
+        return self._flow.sums_shape(layer, self.shapes)
+
     def is_unplanned(self, name: str) -> bool:
         """Whether other calls of this plan may give the value another length and other strides."""
         return name in self._unplanned
@@ -143,10 +148,15 @@ class LaunchPlan(Launches):
             return self._views[name]
         shape, view = self.shapes[name], self._results.get(name)
         if view is None or view.itemsize != 4 or not (shape and view.is_dense(axis)):
-            view = None if dense else self._place_in_cat(name, axis)
-        view = view or next((old for old in over if self._can_replace(old, name, axis)), None)
-        is_cut = name in self._flow.cuts
-        return self.alias(name, view or self._allocate(shape, axis, self._itemsize(name), self._now, is_cut))
+            view = None if dense or name not in self._flow.joined_by else self._place_in_cat(name, axis)
+        for old in over if view is None else ():
+            if self._can_replace(old, name, axis):
+                return self.alias(name, old)
+        if view is None:
+            # The value at the next cut may be written over this one, and should lie as it did for other sizes.
+            on_grid = shape == self.shapes.get(self._flow.next_cut[self._now])
+            view = self._allocate(shape, axis, self._itemsize(name), self._now, on_grid)
+        return self.alias(name, view)
 
     def _can_replace(self, old: View, name: str, axis: int) -> bool:
         """Writing to lines that were just read saves fetching others. The caller's tensors have no size."""
@@ -163,8 +173,8 @@ class LaunchPlan(Launches):
         return self.alias(name, whole.narrowed(-1, 0, length))
 
     def _place_in_cat(self, name: str, axis: int) -> View | None:
-        cat, shape = self._flow.joined_by.get(name), self.shapes[name]
-        if cat is None or (cat.axis - axis) % len(shape):
+        cat, shape = self._flow.joined_by[name], self.shapes[name]
+        if (cat.axis - axis) % len(shape):
             return None
         whole = self.output(cat.output, axis)
         start = sum(self.shapes[part][axis] for part in cat.inputs[: cat.inputs.index(name)])
@@ -172,7 +182,8 @@ class LaunchPlan(Launches):
 
     def alias(self, name: str, view: View) -> View:
         """Declares that the value `name` is `view`, which shares another value's memory."""
-        view.buffer.last_use = max(view.buffer.last_use, self._flow.last_use[name])
+        if (last_use := self._flow.last_use[name]) > view.buffer.last_use:
+            view.buffer.last_use = last_use
         self._views[name] = view
         return view
 

@@ -18,13 +18,14 @@ from fxquant.backends.cpu.codegen.residency import release_compiler
 from fxquant.backends.cpu.flow import Flow
 from fxquant.backends.cpu.growing import Growing
 from fxquant.backends.cpu.kernel import StepKernel, kernel_for
+from fxquant.backends.cpu.launches import Launch
 from fxquant.backends.cpu.memory import SLACK, View, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources, UnsupportedCall
 from fxquant.backends.cpu.scratch import ScratchPool
 from fxquant.backends.cpu.spelled_attention import with_attention
 from fxquant.backends.cpu.targets import Target, current_target
-from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout
+from fxquant.backends.cpu.threads import Job, Runner, roots_of, state_layout, table_of
 from fxquant.core.forks import no_forks
 from fxquant.program.backend import Repeater
 from fxquant.program.formats import Constants
@@ -40,6 +41,8 @@ _EMPTY = {
 BeforeRange = Callable[[str, View, int], None]
 """Takes a value's name, its view and its address, and may change the value there."""
 
+_LAUNCH_BYTES = 128
+"""Of table entries and Python objects, besides a launch's words."""
 _LEAST_SHARED_WORK = 1 << 19
 """In multiply-adds of bytes, of which a core does 40 to 80 in a nanosecond. Starting a second thread and meeting it
 after each launch takes about 4 us, which halving the work repays only from twice that."""
@@ -49,15 +52,12 @@ class Schedule:
     """A finished plan, in the form that `threads.work` reads."""
 
     def __init__(self, plan: LaunchPlan, threads: int) -> None:
-        self.steps = [launch.step for launch in plan.launches]
-        self.measured = [launch.measured for launch in plan.launches]
-        self.table = array("q", [0] * (2 * len(plan.launches)))
-        for index, launch in enumerate(plan.launches):
-            self.table[2 * index] = 8 * (len(self.table) - 2 * index)
-            self.table[2 * index + 1] = launch.tasks
-            self.table += launch.words
-        workers = min(threads, max((launch.tasks for launch in plan.launches), default=1))
-        scratch = max((launch.scratch for launch in plan.launches), default=0)
+        columns = list(zip(*plan.launches, strict=True)) or [()] * len(Launch._fields)
+        self.steps, self._routines, tasks, scratches, self.measured = columns
+        self.table = table_of(self._routines, tasks)
+        self.weight = 8 * sum(map(len, self._routines)) + _LAUNCH_BYTES * len(tasks)
+        """The bytes that it keeps alive, at most."""
+        workers, scratch = min(threads, max(tasks, default=1)), max(scratches, default=0)
         pitch, counters = state_layout(len(plan.launches), scratch + SLACK)
         state, table = round_up(plan.arena_size, 4096), self.table.buffer_info()[0]
         self.size = state + (workers + 1) * pitch
@@ -195,13 +195,13 @@ class NativeSegment:
             if not self._schedules:  # The first plan compiles everything.
                 release_compiler()
             self._schedules[key] = schedule
-            plan_budget.charge(self._forget, key, 8 * len(schedule.table) if schedule else 0)
+            plan_budget.charge(self._forget, key, schedule.weight if schedule else 0)
             return schedule
 
     def _is_worth_sharing(self, plan: LaunchPlan) -> bool:
         """A plan that reads lengths from the call also serves far longer ones than it was made for."""
-        divisible = dict.fromkeys(launch.step for launch in plan.launches if launch.tasks > 1)
-        work = itertools.accumulate(self._kernels[step].work(plan.shapes) for step in divisible)
+        divisible = itertools.groupby(launch.step for launch in plan.launches if launch.tasks > 1)
+        work = itertools.accumulate(self._kernels[step].work(plan.shapes) for step, _ in divisible)
         return bool(self._growing.unplanned) or any(total >= _LEAST_SHARED_WORK for total in work)
 
     def _forget(self, key: Any) -> None:
@@ -210,7 +210,7 @@ class NativeSegment:
 
     def _plan(self, inputs: Sequence[torch.Tensor], channels_last: bool, threads: int) -> LaunchPlan:
         shapes = self._flow.shapes([tensor.shape for tensor in inputs])
-        if any(0 in shape for shape in shapes.values()):
+        if 0 in itertools.chain.from_iterable(shapes.values()):
             raise UnsupportedCall
         if any(inputs[index].dtype not in allowed for index, allowed in self._dtypes):
             raise UnsupportedCall

@@ -11,6 +11,7 @@ if an input is no longer where it was. One more check at the end catches a move 
 
 import ctypes
 import functools
+import itertools
 import sys
 from array import array
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ import torch
 
 from fxquant.backends.cpu.codegen import I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.codegen.builder import NAN_FLAG
-from fxquant.backends.cpu.codegen.jit import compile_routine
+from fxquant.backends.cpu.codegen.jit import Words, compile_routine
 from fxquant.backends.cpu.memory import ARENA, LINE, round_up
 from fxquant.backends.cpu.targets import Target
 from fxquant.core.torch_private.storages import handle_target
@@ -55,6 +56,17 @@ def roots_of(arena: int, inputs: Sequence[torch.Tensor], outputs: list[int]) -> 
         words.append(x.data_ptr())
         handles.append(handle_target(x))
     return array("q", words + outputs + handles)
+
+
+def table_of(routines: Sequence[Words], tasks: Sequence[int]) -> Words:
+    """A `Job`'s table. It points to `routines`, which plans share, so they have to outlive it."""
+    table = array("q", bytes(16 * len(routines)))
+    entries = itertools.count(table.buffer_info()[0], 16)
+    table[::2] = array(
+        "q", [words.buffer_info()[0] - at for words, at in zip(routines, entries, strict=False)]
+    )
+    table[1::2] = array("q", tasks)
+    return table
 
 
 class Job(NamedTuple):

@@ -92,17 +92,18 @@ class Binding:
 
     def __init__(self, words: Words, unbound: dict[ArgumentKind, list[tuple[str, int]]]) -> None:
         self._words, self._unbound = words, unbound
+        self._slots = unbound["integer"], unbound["pointer"], unbound["real"], unbound["list"]
 
     def bind(self, arguments: Mapping[str, Any]) -> Words:
         """With the remaining arguments. Those that the generator never asked for are ignored."""
-        words, unbound = self._words[:], self._unbound
-        for name, position in unbound["integer"]:
+        words, (integers, pointers, reals, lists) = self._words[:], self._slots
+        for name, position in integers:
             words[position] = arguments[name]
-        for name, position in unbound["pointer"]:
+        for name, position in pointers:
             words[position], words[position + 1] = arguments[name]
-        for name, position in unbound["real"]:
+        for name, position in reals:
             (words[position],) = struct.unpack("i", struct.pack("f", arguments[name]))
-        for name, position in unbound["list"]:
+        for name, position in lists:
             words[position] = 8 * (len(words) - 1)
             words.extend(arguments[name])
         return words

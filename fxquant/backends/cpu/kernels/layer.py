@@ -1,11 +1,13 @@
 """Convs, transposed convs and linears on integers."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from fxquant.backends.cpu.codegen.jit import Binding
 from fxquant.backends.cpu.kernel import implements
 from fxquant.backends.cpu.kernels.layer_kernel import BaseLayerKernel, gains_follow_channels
 from fxquant.backends.cpu.layers import problem
@@ -16,7 +18,7 @@ from fxquant.backends.cpu.layers.direct import Direct
 from fxquant.backends.cpu.layers.dynamic import DynamicInput
 from fxquant.backends.cpu.layers.epilogue import EpilogueCode
 from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
-from fxquant.backends.cpu.layers.problem import Filter, Triple, sizes_of, triple
+from fxquant.backends.cpu.layers.problem import Filter, Sizes, Triple, sizes_of, triple
 from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -52,7 +54,8 @@ class LayerKernel(BaseLayerKernel):
         fixed = all(isinstance(amount, int) for pair in padding for amount in pair)
         self._padding = _leading_padding(step, {}) if fixed else None
         self._pixels = 1
-        self._algorithms: list[Algorithm] = []
+        self._routines: list[tuple[Algorithm, list[Binding]]] = []
+        """Each filter's algorithm and epilogues."""
         self._dynamic = DynamicInput(step, self.axis, resources) if step.mode == "dynamic" else None
         self._zero_point = None if self._dynamic else resources.program.formats[step.inputs[0]].zero_point
         grid = torch.tensor([self._zero_point or 0], dtype=torch.int32, device="cpu")
@@ -68,14 +71,10 @@ class LayerKernel(BaseLayerKernel):
             filters = merged(filters, self._pixels)
         largest_sums = 255 * problem.channel_sums(weights, absolute=True)
         epilogue_code = EpilogueCode(self.step, self.resources, largest_sums, self._pixels)
-        output = self._merged_size(output)
+        output = (*output[:2], ceil_div(output[2], self._pixels))
         algorithms = [self._choose(filter, epilogue_code, batch, output) for filter in filters]
-        self._epilogues = [epilogue_code.routines(a.group_channels, a.weight_sums) for a in algorithms]
-        self._algorithms = algorithms
-        self.name = self._algorithms[0].name + (", dynamic" if self._dynamic else "")
-
-    def _merged_size(self, output: Triple) -> Triple:
-        return (*output[:2], ceil_div(output[2], self._pixels))
+        self._routines = [(a, epilogue_code.routines(a.group_channels, a.weight_sums)) for a in algorithms]
+        self.name = algorithms[0].name + (", dynamic" if self._dynamic else "")
 
     def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, output: Triple) -> Algorithm:
         windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
@@ -90,33 +89,50 @@ class LayerKernel(BaseLayerKernel):
     def plan(self, plan: LaunchPlan) -> None:
         step, axis = self.step, self.axis
         x_shape, y_shape = plan.shapes[step.inputs[0]], plan.shapes[step.output]
-        batch = math.prod(x_shape[:axis])
-        size, output = triple(x_shape[axis:][1:], 1), triple(y_shape[axis:][1:], 1)
-        if not self._algorithms:
+        if not self._routines:
             with self.resources.packing(step.weight):
-                self._pack(batch, output)
+                self._pack(math.prod(x_shape[:axis]), triple(y_shape[axis:][1:], 1))
         source = self._dynamic.plan(plan) if self._dynamic else self._static_input(plan)
         if self._pixels == 1:
             results = self.result_arguments(plan)
         else:
-            y, output = plan.padded_output(step.output, axis, self._pixels), self._merged_size(output)
+            y = plan.padded_output(step.output, axis, self._pixels)
             results = {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
-        before = self._padding or _leading_padding(step, plan.shapes)
+            y_shape = (*y_shape[:-1], ceil_div(y_shape[-1], self._pixels))
+        before, is_dynamic = self._padding or _leading_padding(step, plan.shapes), self._dynamic is not None
 
-        for algorithm, epilogues in zip(self._algorithms, self._epilogues, strict=True):
-            sizes = sizes_of(batch, size, output, before, algorithm.placement)
-            if algorithm.pointwise and size == output and not any(sizes.start):
-                samples = batch if self._dynamic else 1
-                line = (1, 1, batch * math.prod(size) // samples)
-                sizes = sizes_of(samples, line, line, before, algorithm.placement)
-            if min(sizes.windows) > 0:
-                epilogue = [epilogue_code.bind(results) for epilogue_code in epilogues]
-                endings = {"epilogue": epilogue[0], "epilogue_last": epilogue[-1]}
-                algorithm.plan(plan, sizes, sizes.arguments | source | endings)
+        for algorithm, epilogues in self._routines:
+            sizes = _sizes(
+                x_shape, y_shape, axis, before, algorithm.placement, algorithm.pointwise, is_dynamic
+            )
+            if sizes is not None:
+                arguments = {**sizes.arguments, **source, "epilogue": (first := epilogues[0].bind(results))}
+                arguments["epilogue_last"] = epilogues[1].bind(results) if len(epilogues) > 1 else first
+                algorithm.plan(plan, sizes, arguments)
 
     def _static_input(self, plan: LaunchPlan) -> dict[str, Any]:
         x = plan.rows(self.step.inputs[0], self.axis)
         return {"x": x.address, "x_pitch": x.pitch(self.axis), "grids": self._grid, "grid_pitch": 0}
+
+
+@functools.lru_cache(maxsize=64)
+def _sizes(
+    x: Shape,
+    y: Shape,
+    axis: int,
+    before: Triple,
+    placement: tuple[Triple, Triple, Triple],
+    pointwise: bool,
+    is_dynamic: bool,
+) -> Sizes | None:
+    """One filter's, or None if it has no window. A pointwise one takes all pixels on one grid as one line."""
+    batch, size, output = math.prod(x[:axis]), triple(x[axis:][1:], 1), triple(y[axis:][1:], 1)
+    if pointwise and size == output and placement[0] == before:
+        samples = batch if is_dynamic else 1
+        size = output = (1, 1, batch * math.prod(size) // samples)
+        batch = samples
+    sizes = sizes_of(batch, size, output, before, placement)
+    return sizes if min(sizes.windows) > 0 else None
 
 
 def _leading_padding(step: Layer, shapes: Mapping[str, Shape]) -> Triple:

@@ -33,10 +33,8 @@ class BaseLayerKernel(StepKernel[Layer]):
         return self.axis
 
     def work(self, shapes: Shapes) -> int:
-        step = self.step
-        sums, weights = shapes[step.output], math.prod(step.weight.shape)
-        products = weights // sums[self.axis] * (FLOAT_WORK // 4 if step.mode == "float" else 1)
-        return math.prod(sums) * (products + FLOAT_WORK)
+        products = self.step.macs(shapes) * (FLOAT_WORK // 4 if self.step.mode == "float" else 1)
+        return products + FLOAT_WORK * math.prod(shapes[self.step.output])
 
     def result_arguments(self, plan: LaunchPlan) -> dict[str, Any]:
         """Where the output goes, and where the residual lies if there is one."""
@@ -52,7 +50,7 @@ class BaseLayerKernel(StepKernel[Layer]):
 
     def _residual(self, plan: LaunchPlan) -> View:
         name, shape = self.step.inputs[1], plan.shapes[self.step.output]
-        if shape != self.step.sums_shape(plan.shapes):
+        if shape != plan.sums_shape(self.step):
             raise UnsupportedCall  # The residual broadcasts the layer's result.
         if plan.shapes[name] == shape:
             return plan.rows(name, self.axis)

@@ -1,5 +1,6 @@
 """Any conv as a matrix product, with one row for each window."""
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -103,13 +104,29 @@ def product_for(filter: Filter, zero_point: int | None, target: Target) -> Produ
     return "small" if zero_point is not None and zero_point <= _NEAR_ZERO else "small signed"
 
 
+class Tiling(NamedTuple):
+    """All that the choice of bands depends on, but for the call."""
+
+    dwords: int
+    outputs: int
+    groups: int
+    blocks: int
+    block_bytes: int
+    staged_bytes: int
+    """Of one row."""
+    tile: int
+    most_rows: int
+    at_once: int | None
+    small: bool
+
+
 class Staging(NamedTuple):
     """What follows from the input's layout, whatever its size."""
 
     routine: Binding
     gathers: dict[str, Binding]
     """Variants of `gather_windows`, by argument name."""
-    row_bytes: int
+    tiling: Tiling
 
 
 class Direct(Algorithm):
@@ -176,7 +193,11 @@ class Direct(Algorithm):
         return Staging(
             routine(direct, self.product, not in_place).partial(arguments),
             {name: code.partial(arguments | {"row_pitch": pitch}) for name, (code, pitch) in gathers.items()},
-            max((pitch for _, pitch in gathers.values()), default=0),
+            Tiling(
+                *(self.dwords, self.group_channels, self.groups, self.blocks, self._block_bytes),
+                max((pitch for _, pitch in gathers.values()), default=0),
+                *(self._tile, self._most_rows, self._at_once, self.small),
+            ),
         )
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
@@ -187,19 +208,26 @@ class Direct(Algorithm):
         staging = self._stagings[key]
         for name, gather in staging.gathers.items():
             arguments[name] = gather.bind(arguments)
-        rows, block_bytes = sizes.batch * math.prod(sizes.windows), self._block_bytes
-        # Threads that split the channels all read every row; those that split the rows, every weight.
-        row_bytes, outputs = 4 * self.dwords, self.group_channels
-        splits_channels = row_bytes * outputs > 2 * rows * (row_bytes + outputs)
-        shares = self.groups * (self.blocks if splits_channels else min(2, self.blocks))
-        band = algorithm.band_rows(rows, self._most_rows, self._tile, plan.threads, shares)
-        layout = scratch_layout(
-            places=band * PLACE,
-            sums=band * block_bytes,
-            staging=band * staging.row_bytes,
-            records=self.small and overflows.record_bytes(band, self.dwords),
-            wide=self.small * 2 * self.dwords * block_bytes,
-        )
-        arguments.update(layout, rows=rows, band=band, at_once=self._at_once or band)
-        tasks = ceil_div(rows, band) * self.groups * self.blocks
-        plan.add(staging.routine.bind(arguments), tasks, layout["scratch"])
+        banding, tasks = _banding(staging.tiling, sizes.batch * math.prod(sizes.windows), plan.threads)
+        arguments |= banding
+        plan.add(staging.routine.bind(arguments), tasks, banding["scratch"])
+
+
+@functools.lru_cache(maxsize=64)
+def _banding(tiling: Tiling, rows: int, threads: int) -> tuple[dict[str, int], int]:
+    """The arguments that follow from the number of rows, and the tasks. Like layers share the answer."""
+    dwords, outputs, groups, blocks, block_bytes, staged_bytes, tile, most_rows, at_once, small = tiling
+    # Threads that split the channels all read every row; those that split the rows, every weight.
+    row_bytes = 4 * dwords
+    splits_channels = row_bytes * outputs > 2 * rows * (row_bytes + outputs)
+    shares = groups * (blocks if splits_channels else min(2, blocks))
+    band = algorithm.band_rows(rows, most_rows, tile, threads, shares)
+    layout = scratch_layout(
+        places=band * PLACE,
+        sums=band * block_bytes,
+        staging=band * staged_bytes,
+        records=small and overflows.record_bytes(band, dwords),
+        wide=small * 2 * dwords * block_bytes,
+    )
+    tasks = ceil_div(rows, band) * groups * blocks
+    return {**layout, "rows": rows, "band": band, "at_once": at_once or band}, tasks
