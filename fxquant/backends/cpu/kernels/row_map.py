@@ -1,8 +1,8 @@
 """One pass that computes an expression for each element, with broadcasting and with sums along rows."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fxquant.backends.cpu import expressions
 from fxquant.backends.cpu.blocks import block_arguments, outer_offsets
@@ -17,15 +17,15 @@ from fxquant.program.sizes import Shape
 _TASK_ELEMENTS = 8192
 
 
-def _pieces(k: Builder, count: Value) -> Iterator[tuple[Value, int, Value | None]]:
-    """Like `wide_vectors`, with a turn for two whole vectors, as rows of channels are often that short."""
-    whole, pairs = (count & -(vectors * k.lanes) for vectors in (WIDE, 2))
-    with k.loop(0, whole, WIDE * k.lanes) as index:
-        yield index, WIDE, None
-    with k.when(whole < pairs):
-        yield whole, 2, None
-    with k.loop(pairs, count, k.lanes) as index:
-        yield index, 1, k.minimum(count - index, k.lanes)
+class _Piece(NamedTuple):
+    """Some vectors of one row."""
+
+    row: Value
+    starts: list[Value]
+    """Each operand's address of that row."""
+    column: Value
+    vectors: int
+    valid: Value | None
 
 
 class _Rows:
@@ -61,32 +61,40 @@ class _Rows:
             pitches = (self.k.integer(f"{x.name}_pitch") for x in self.operands)
             yield row, [corner + row * pitch for corner, pitch in zip(self.corners, pitches, strict=True)]
 
-    def vectors(
-        self, term: int, row: Value, starts: list[Value]
-    ) -> Iterator[tuple[Value, list[Value], Value | None]]:
-        """A term's values all along a row."""
+    def pieces(self) -> Iterator[_Piece]:
+        """Rows of channels are often short. So what follows the last `WIDE` vectors is done for all rows in
+        turn, which spreads the cost of its branches and masks."""
         k = self.k
+        whole, pairs = (self.columns & -(vectors * k.lanes) for vectors in (WIDE, 2))
+        with k.when(whole > 0), self.each() as row, k.loop(0, whole, WIDE * k.lanes, True) as at:
+            yield _Piece(*row, self.first + at, WIDE, None)
+        with k.when(whole < pairs), self.each() as row:
+            yield _Piece(*row, self.first + whole, 2, None)
+        for at, valid in k.vectors(self.columns - pairs):
+            with self.each() as row:
+                yield _Piece(*row, self.first + pairs + at, 1, valid)
 
-        def known(index: int, column: Value, valid: Value | None) -> Value | None:
+    def evaluate(self, term: int, piece: _Piece) -> list[Value]:
+        """As one long vector, so that its parts' instructions alternate, and one runs while another waits."""
+        k, lanes = self.k, piece.vectors * self.k.lanes
+
+        def known(index: int) -> Value | None:
             op, _, option = self.expression[index]
             if index in self.slots:
-                return k.load(F32, self.slots[index] + row * 4).splat(k.lanes)
+                return k.load(F32, self.slots[index] + piece.row * 4).splat(lanes)
             if op == "input":
-                x, start = self.operands[1 + option], starts[1 + option]
-                return x.load(start + column * x.itemsize, column, valid)
-            return self._number(index)
+                x, start = self.operands[1 + option], piece.starts[1 + option]
+                return k.join(x.load_vectors(start, piece.column, piece.vectors, piece.valid))
+            return self._number(index, lanes)
 
-        for at, count, valid in _pieces(k, self.columns):
-            columns = (self.first + at + vector * k.lanes for vector in range(count))
-            loaders = (functools.partial(known, column=column, valid=valid) for column in columns)
-            yield self.first + at, [expressions.evaluate(k, self.expression, term, f) for f in loaders], valid
+        return expressions.evaluate(k, self.expression, term, known).split(k.lanes)
 
-    def _number(self, index: int) -> Value | None:
+    def _number(self, index: int, lanes: int) -> Value | None:
         op, _, option = self.expression[index]
-        return self.k.real(f"number{option}").splat(self.k.lanes) if op == "number" else None
+        return self.k.real(f"number{option}").splat(lanes) if op == "number" else None
 
     def _of_all_rows(self, index: int) -> Value:
-        number = self._number(index)
+        number = self._number(index, self.k.lanes)
         return self.k.load(F32.x(self.k.lanes), self.slots[index]) if number is None else number
 
     def fill_slots(self) -> None:
@@ -105,21 +113,27 @@ class _Rows:
 
     def _reduce(self, index: int) -> None:
         k, (op, arguments, _) = self.k, self.expression[index]
-        lanes = k.stack(4 * k.lanes * k.lanes)
         floats = F32.x(k.lanes)
-        with self.each() as (row, starts):
-            total = k.variable(0.0, floats)
-            for _, vectors, valid in self.vectors(arguments[0], row, starts):
-                part = _in_pairs(vectors, Value.__add__)
-                total.value += part if valid is None else k.where(k.first_lanes(valid, k.lanes), part, 0.0)
-            k.store(total.value, lanes + row * floats.size)
-        with k.loop(self.count, k.lanes) as missing:
-            k.store(k.value(1.0, floats), lanes + missing * floats.size)
-        sums = _in_pairs([k.load(floats, lanes + row * floats.size) for row in range(k.lanes)], _fold_both)
+        first = k.stack(k.lanes * floats.size)
+        totals = [first + row * floats.size for row in range(k.lanes)]
+        for total in totals:
+            k.store(k.value(0.0, floats), total)
+        for piece in self.pieces():
+            part, total = (
+                _in_pairs(self.evaluate(arguments[0], piece), Value.__add__),
+                first + piece.row * floats.size,
+            )
+            k.store(k.load(floats, total) + _within(k, part, piece.valid), total)
+        sums = _in_pairs([k.load(floats, total) for total in totals], _fold_both)
         length = self.columns.to(F32)
         if op == "variance":
             length = k.maximum(length - self._of_all_rows(arguments[1]), 0.0)
         k.store(sums if op == "sum" else sums / length, self.slots[index])
+
+
+def _within(k: Builder, vector: Value, valid: Value | None) -> Value:
+    """With zeros past the row's end, where lanes may hold anything."""
+    return vector if valid is None else k.where(k.first_lanes(valid, k.lanes), vector, 0.0)
 
 
 def _in_pairs(values: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -156,16 +170,17 @@ def map_rows(
                 corners, k.minimum(end - top, k.lanes), first, k.minimum(block_columns, columns - first)
             )
             some.fill_slots()
-            with some.each() as (row, starts):
-                if repeated[0]:
+            if repeated[0]:
+                with some.each() as (row, starts):
                     alone = k.load(F32, some.slots[result] + row * 4).splat(k.lanes)
                     y.store(alone, starts[0], 0, k.value(1, row.type))
-                for column, results, valid in () if repeated[0] else some.vectors(result, row, starts):
-                    if makes_nan and valid is not None:
-                        # Lanes past the end hold anything, and their NaN must not count.
-                        results = [k.where(k.first_lanes(valid, k.lanes), results[0], 0.0)]
-                    place = starts[0] + column * y.itemsize
-                    y.store(results, place, column, valid, makes_nan or "float" in storages[1:])
+                return
+            for piece in some.pieces():
+                results = some.evaluate(result, piece)
+                if makes_nan:
+                    results = [_within(k, vector, piece.valid) for vector in results]
+                place = piece.starts[0] + piece.column * y.itemsize
+                y.store(results, place, piece.column, piece.valid, makes_nan or "float" in storages[1:])
 
 
 def _merged_axes(views: Sequence[View], axis: int, keep_columns: bool) -> list[list[int]]:
