@@ -67,7 +67,7 @@ def epilogue(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
         multiplier, offset = coefficient("multiplier", column), coefficient("offset", column)
         return formulas.Epilogue(multiplier, offset, residual, variant.activation, rounding)
 
-    def result(row: Value, pixel: Value, column: int) -> Value:
+    def linear_part(row: Value, pixel: Value, column: int) -> Value:
         total = k.load(integers, sums + row * (BLOCK * integers.size) + column * integers.size)
         residual = input_scale = None
         if variant.dynamic:
@@ -78,7 +78,13 @@ def epilogue(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
             start = k.pointer("residual") + channel * size + pixel * k.integer("residual_pitch")
             stored = (F32 if size == 4 else I8).x(k.lanes)
             residual = k.load_first(stored, start + column * stored.size, valid[column]).to(F32, signed=False)
-        return formulas.apply_epilogue(k, total.to(F32), epilogues[column], residual, input_scale)
+        return formulas.combine(total.to(F32), epilogues[column], residual, input_scale)
+
+    def results_of(row: Value, pixel: Value) -> list[Value]:
+        """The activation takes one long vector, so that its parts' instructions alternate and none waits."""
+        whole = k.join([linear_part(row, pixel, column) for column in range(vectors)])
+        parts = zip(formulas.activate(k, whole, variant.activation).split(k.lanes), epilogues, strict=True)
+        return [y if own.rounding is None else formulas.to_levels(k, y, own.rounding) for y, own in parts]
 
     def prefetch(name: str, itemsize: int, pixel: Value) -> None:
         start = k.pointer(name) + channel * itemsize + (pixel + ROWS_AHEAD) * k.integer(f"{name}_pitch")
@@ -94,7 +100,7 @@ def epilogue(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
                 prefetch("y", 1 if variant.rounds else 4, pixel)
             if variant.residual_itemsize:
                 prefetch("residual", variant.residual_itemsize, pixel)
-            results = [result(row, pixel, column) for column in range(vectors)]
+            results = results_of(row, pixel)
             destination = output + pixel * k.integer("y_pitch")
             if variant.rounds:
                 count = k.integer("last_lanes") + (vectors - 1) * k.lanes if ragged else None
