@@ -88,11 +88,12 @@ class Region(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.missing_range is not None:
             raise uncalibrated_error(self.missing_range)
-        buffers = buffer_table(self)
         if library.is_direct(inputs):
-            executable, stamp = self._built
-            if executable.program is self.program and stamp.fits(buffers.values()):
+            now = vars(self)  # `executable`, without the frames and the lookups of a module's attributes
+            executable, stamp = now["_built"]
+            if executable.program is now["program"] and stamp.fits(now[BUFFER_TABLE].values()):
                 return tuple(executable(inputs))
+        buffers = buffer_table(self)
         is_traced = torch.compiler.is_compiling() or type(next(iter(buffers.values()), None)) not in _PLAIN
         return tuple(library.run(self._built[0] if is_traced else self.executable, inputs, buffers))
 

@@ -55,7 +55,9 @@ def roots_of(arena: int, inputs: Sequence[torch.Tensor], outputs: list[int]) -> 
     for x in inputs:
         words.append(x.data_ptr())
         handles.append(handle_target(x))
-    return array("q", words + outputs + handles)
+    words += outputs
+    words += handles
+    return array("q", words)
 
 
 def table_of(routines: Sequence[Words], tasks: Sequence[int]) -> Words:
@@ -183,7 +185,7 @@ class Runner:
         self._routines = compile_routine(target, start, ()), compile_routine(target, work, ())
         arguments = {**_system_functions(), "work": self._routines[1].address}
         address, *words = self._routines[0].bind(arguments)
-        words_array = (ctypes.c_int64 * len(words))(*words)
+        self._words = array("q", words)
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address)
-        self.run = functools.partial(function, words_array)
+        self.run = functools.partial(function, self._words.buffer_info()[0])
         """Takes the addresses of `roots_of` and of a `Job`, as 64-bit words."""

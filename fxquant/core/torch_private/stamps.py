@@ -1,6 +1,6 @@
 """Tells whether tensors are still what they were. Converted models ask on every call, so it has to be quick."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -17,11 +17,11 @@ class Stamp:
         if len(tensors) != len(self._marks):
             return False
         try:
-            for tensor, (known, writes, address) in zip(tensors, self._marks):  # noqa: B905 (`strict` is slow)
+            for tensor, (known, writes, locate, address) in zip(tensors, self._marks):  # noqa: B905 (it is slow)
                 if (
                     tensor is not known
                     or (writes is not None and tensor._version != writes)
-                    or (address is not None and tensor.data_ptr() != address)
+                    or locate() != address
                 ):
                     return False
         except RuntimeError:  # its contents were swapped for those of an inference tensor
@@ -29,7 +29,7 @@ class Stamp:
         return True
 
 
-def _marks_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int | None, int | None]:
+def _marks_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int | None, Callable[[], int], int]:
     """Inference tensors count no writes, and a tensor of a subclass may have no address."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return tensor, None if tensor.is_inference() else tensor._version, tensor.data_ptr() if is_plain else None
+    locate: Callable[[], int] = tensor.data_ptr if type(tensor) in (torch.Tensor, torch.nn.Parameter) else int
+    return tensor, None if tensor.is_inference() else tensor._version, locate, locate()
