@@ -125,13 +125,14 @@ def _is_dead(node: Node) -> bool:
     return not node.users and node.op not in ("placeholder", "output") and not facts(node).effect
 
 
-def remove_if_unused(node: Node) -> None:
-    """Remove `node` if nothing reads it, and then whatever only it read."""
-    sources = node.all_input_nodes
-    if _is_dead(node):
-        node.graph.erase_node(node)
-        for source in sources:
-            remove_if_unused(source)
+def remove_if_unused(*nodes: Node) -> None:
+    """Remove those of `nodes` that nothing reads, and then whatever only they read."""
+    pending, removed = list(nodes), set()
+    for node in pending:
+        if node not in removed and _is_dead(node):
+            pending += node.all_input_nodes
+            removed.add(node)
+            node.graph.erase_node(node)
 
 
 def remove_dead_nodes(graph: Graph) -> None:

@@ -208,3 +208,13 @@ def test_a_failure_inside_names_its_call():
     quantized = converted_on(net(forward, conv=conv(), table=torch.randn(128 * 128)), (large(128, 128),))
     with pytest.raises(InputError, match=r"^view#0: "):
         quantized(large(7, 7))
+
+
+@pytest.mark.filterwarnings("error:erase_node")
+def test_a_constant_that_is_read_along_two_paths_is_folded_quietly():
+    def forward(m, x):
+        row = m.table.unsqueeze(0)
+        return m.conv(x) + (row.unsqueeze(1) - row.unsqueeze(2)).masked_fill(row > 0, 1.0) * row
+
+    model = net(forward, conv=conv(), table=nn.Parameter(torch.randn(8)))
+    assert_matches(model, converted_on(model, (image(),)), (image(),))

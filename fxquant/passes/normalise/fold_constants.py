@@ -51,9 +51,7 @@ def fold_constants(model: Model) -> None:
                 edits.respell(node, "get_attr", path)
             else:
                 model.graph.erase_node(node)
-        for source in sources:
-            if source not in needed:
-                edits.remove_if_unused(source)
+        edits.remove_if_unused(*(source for source in sources if source not in needed))
 
 
 def _reads_values(number: Node) -> bool:
