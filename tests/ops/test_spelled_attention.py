@@ -98,3 +98,14 @@ def test_a_row_that_hides_everything_is_nan_as_in_torch(no_fallback):  # noqa: F
     assert (
         torch.equal(quantized(x, hidden).isnan(), model(x, hidden).isnan()) and model(x, hidden).isnan().any()
     )
+
+
+def test_a_mask_that_torch_makes_does_not_cut_attention_in_two():
+    def attention(q, k, v, hidden):
+        return (q @ k.transpose(-2, -1) + BIAS + k.cumsum(2)[:, :, None, :, 0]).softmax(-1) @ v
+
+    model, inputs = block(attention)
+    quantized = fxquant.convert_fx(prepared_on(model, inputs))
+    assert_matches(model, quantized, inputs, 25)
+    kernels = list(quantized.region_1.executable.kernels().values())
+    assert kernels.count("native attention, spelled out") == 5 and "native matmul" not in kernels

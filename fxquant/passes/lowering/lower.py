@@ -7,11 +7,12 @@ from collections.abc import Container, Mapping
 from torch import nn
 from torch.fx import Graph, Node
 
+from fxquant import steps
 from fxquant.graph.edits import PathChooser
 from fxquant.graph.facts import Facts, facts, name_of, record, set_facts, tensor_of
 from fxquant.graph.model import Model
 from fxquant.graph.sharing import ConstantPool
-from fxquant.passes.lowering.programs import build_region, is_rounding, units_of, wrongly_channels_last
+from fxquant.passes.lowering.programs import Unit, build_region, is_rounding, units_of, wrongly_channels_last
 
 
 def lower(reference: Model, backend: str, pool: ConstantPool | None = None) -> Model:
@@ -22,7 +23,7 @@ def lower(reference: Model, backend: str, pool: ConstantPool | None = None) -> M
         for node in reference.graph.nodes
         if not is_rounding(node) and (node in inside or not facts(node).kernel)
     }
-    stages = _partition(_live(needs), inside)
+    stages = _partition(_live(needs), inside, _scores(units))
     stage_of = {node: number for number, nodes in stages.items() for node in nodes}
     crossing = {source for node in stage_of for source in needs[node] if stage_of[source] != stage_of[node]}
 
@@ -65,12 +66,36 @@ def _is_region(stage: int) -> bool:
     return stage % 2 == 1
 
 
-def _partition(needs: Mapping[Node, list[Node]], kernels: Container[Node]) -> dict[int, list[Node]]:
+def _scores(units: Mapping[Node, Unit]) -> set[Node]:
+    """Products of activations, what is made of each on its one way to a softmax, and the views that products read."""
+    scores: set[Node] = set()
+    for node in (node for node, unit in units.items() if isinstance(unit.step, steps.MatMul)):
+        way = [node]
+        while len(way[-1].users) == 1 and (unit := units.get(user := next(iter(way[-1].users)))):
+            way.append(user)
+            if isinstance(unit.step, steps.Softmax):
+                scores.update(way)
+            if isinstance(unit.step, steps.Softmax | steps.MatMul | steps.Layer):
+                break
+    for node, unit in reversed(units.items()):
+        is_cheap = isinstance(unit.step, steps.ViewStep | steps.WithSize)
+        readers = (user for user in node.users if user in units)
+        if is_cheap and any(user in scores or isinstance(units[user].step, steps.MatMul) for user in readers):
+            scores.add(node)
+    return scores
+
+
+def _partition(
+    needs: Mapping[Node, list[Node]], kernels: Container[Node], late: Container[Node]
+) -> dict[int, list[Node]]:
     """The nodes of each stage. Stages run in the order of their numbers: torch ops, a region, torch ops, and so on.
 
     Each node, in graph order, goes to the earliest stage of its own kind that comes no sooner than any of its
     sources. So a new region begins only where a kernel needs a torch op that itself needs the region before, and
     kernels on parallel branches share one. Nodes with side effects also keep their order, and the output comes last.
+
+    The kernels in `late` then move to the first region that reads them. Otherwise attention whose mask is made by torch
+    would be cut in two, and its scores stored.
     """
     stage_of: dict[Node, int] = {}
     stages: dict[int, list[Node]] = defaultdict(list)
@@ -85,5 +110,13 @@ def _partition(needs: Mapping[Node, list[Node]], kernels: Container[Node]) -> di
         if facts(node).effect:
             last_effect = stage
         stage_of[node] = stage
-        stages[stage].append(node)
+    first_use: dict[Node, int] = {}
+    for node, sources in reversed(list(needs.items())):
+        if node in late and _is_region(first_use[node]):
+            stage_of[node] = first_use[node]
+        first_use |= {
+            source: min(first_use.get(source, stage_of[node]), stage_of[node]) for source in sources
+        }
+    for node in needs:
+        stages[stage_of[node]].append(node)
     return stages
