@@ -11,6 +11,7 @@ from torch import nn
 import fxquant
 from fxquant import steps
 from fxquant.backends.cpu.chains import chained
+from fxquant.backends.executor import Executable
 from fxquant.backends.portable import PortableSegment
 from fxquant.nn.region import Region
 from fxquant.program import shapes
@@ -19,7 +20,6 @@ from fxquant.program.program import Program
 from tests.kernels.harness import CHANNELS, pick_activation, restride, seeded
 from tests.native.conftest import ALL_TARGETS, FOREIGN_TARGETS, segment_for
 from tests.support.checks import sqnr
-from tests.support.strict import no_fallback  # noqa: F401
 
 FUNCTIONS = {
     ("abs", 0.0): torch.abs,
@@ -122,6 +122,26 @@ def test_random_chains_agree_with_their_steps(seeds, with_sums):
         else:
             assert len(chained(program).steps) == 1
             assert_same(actual, expected, program)
+
+
+@pytest.mark.parametrize("picks", [False, True])
+def test_nan_goes_where_it_does_in_torch(no_fallback, picks):
+    no_fallback()
+    members = (
+        steps.Mean(name="mean", inputs=("x",), output="mean", axes=(1,), keepdim=True),
+        steps.Binary(name="sum", inputs=("x", "mean"), output="sum", op="add"),
+        steps.Where(name="q", inputs=("sum",), output="q", comparison="gt", numbers=(None, 0.0, 1.0, 2.0))
+        if picks
+        else steps.Function(name="q", inputs=("sum",), output="q", kind="power", number=0.5),
+        steps.Convert(name="y", inputs=("q",), output="y"),
+    )
+    executable = Executable(Program(("x",), ("y",), members, {"q": Quant(0.01, 0)}), {}, "native")
+    for planted in (math.nan, -9.0):
+        x = torch.ones(3, 21)
+        x[1, 20] = planted
+        total = x + x.mean(1, keepdim=True)
+        expected = torch.where(total > 0, 1.0, 2.0) if picks else total.sqrt()
+        torch.testing.assert_close(executable([x])[0], expected, rtol=0, atol=0.005, equal_nan=True)
 
 
 def by_hand(x, weight, bias):
