@@ -85,8 +85,10 @@ class IndexedMaxPool(KernelOp):
         output, places = (
             found[0].name if found else f"{node.name}:{i}" for i, found in enumerate((values, indices))
         )
+        common = build.common(call["input"])
+        common["output"] = output
         return steps.IndexedMaxPool(
-            **build.common(call["input"]) | {"output": output},
+            **common,
             **window_of(call),
             dilation=per_axis(call, "dilation", call["rank"]),
             indices=places,

@@ -227,13 +227,9 @@ class ReshapeAs(View):
 class Expand(KernelOp):
     name = "expand"
     why_no_step = "torch repeats values without copying them"
-    spellings = (
-        Spelling(("expand_as", aten.expand_as), ("input", "other")),
-        Spelling(("expand", aten.expand), ("input", "*sizes"), implied={"other": None}),
-    )
+    spellings = (Spelling(("expand", aten.expand), ("input", "*sizes"), implied={"other": None}),)
 
     def samples(self) -> Iterator[Sample]:
-        yield Sample(lambda x: x * x.mean(1, True).expand_as(x))
         yield Sample("expand", -1, -1, 3, shape=(4, 1), in_float=True)
 
 
@@ -243,10 +239,11 @@ class ExpandAs(Expand):
 
     name = "expand_as"
     is_view = True
-    spellings = Expand.spellings[:1]
+    spellings = (Spelling(("expand_as", aten.expand_as), ("input", "other")),)
 
     def step(self, call: Call, build: StepBuilder) -> steps.Expand:
         return steps.Expand(**build.common(call["input"]), shape=build.shape(call["other"]))
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(lambda x: x / (x.sigmoid().mean(1, True)).expand_as(x))
+        yield Sample(lambda x: x * x.mean(1, True).expand_as(x))

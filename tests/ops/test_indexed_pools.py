@@ -1,6 +1,7 @@
 """Max pools with indices and unpools, against float torch."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -128,3 +129,37 @@ def test_a_returned_pair_comes_from_the_kernel():
     assert [row.name for row in fxquant.summary(quantized).rows if row.kernel == "torch"] == []
     (y, indices), features = quantized(x), model[:2](x)
     assert sqnr(features.gather(2, indices), y) > 30 and sqnr(model(x)[0], y) > 30
+
+
+def _encoder_and_decoder():
+    def forward(m, x):
+        y, indices = m.pool(m.a(x).relu())
+        return m.c(m.unpool(m.b(y).relu(), indices))
+
+    layers = {name: nn.Conv2d(4, 4, 3, padding=1) for name in "abc"}
+    model = net(forward, pool=nn.MaxPool2d(2, return_indices=True), unpool=nn.MaxUnpool2d(2), **layers)
+    return model, torch.randn(8, 4, 8, 8)
+
+
+def _kernels(model):
+    return {row.name: row.kernel for row in fxquant.summary(model).rows}
+
+
+@torch.no_grad()
+def test_a_state_loads_into_an_uncalibrated_model_and_reports_follow_the_indices():
+    model, x = _encoder_and_decoder()
+    quantized = fxquant.convert_fx(prepared_on(model, (x,)))
+    with pytest.warns(fxquant.FxQuantWarning, match="(?i)calibration"):
+        fresh = fxquant.convert_fx(fxquant.prepare_fx(model, None, (x,)))
+    fresh.load_state_dict(quantized.state_dict())
+    assert torch.equal(fresh(x), quantized(x)) and "torch" not in _kernels(fresh).values()
+    assert re.search(r"^c +conv", str(fxquant.compare(model, quantized, [(x,)])), re.MULTILINE)
+
+
+def test_a_trained_model_converts_to_one_region():
+    model, x = _encoder_and_decoder()
+    prepared = fxquant.prepare_qat_fx(model.train(), None, (x,))
+    prepared(x).square().mean().backward()
+    quantized = fxquant.convert_fx(prepared.eval())
+    assert "torch" not in _kernels(quantized).values()
+    assert sqnr(prepared(x).detach(), quantized(x)) > 15  # A rounding that differs can move an index.

@@ -30,7 +30,7 @@ class Points(NamedTuple):
 
     image: Value
     output: Value
-    valid: Value | None
+    valid: Value
     corners: dict[tuple[int, ...], Value]
     """By the number of its tap on each axis, a corner's distance from `image` in bytes, or -1 outside."""
     weights: list[list[Any]]
