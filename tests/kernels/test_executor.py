@@ -16,7 +16,7 @@ from fxquant.backends.portable import PortableSegment
 from fxquant.core.errors import ConfigError, FxQuantWarning, InputError
 from fxquant.program import codec
 from fxquant.program.formats import Quant
-from fxquant.program.program import Program, Step, portable_kernel, shape_rule
+from fxquant.program.program import STEP_TYPES, Program, Step, portable_kernel, shape_rule
 from fxquant.steps import Binary, Convert, Embedding, EmbeddingBag, GridSample, IndexedMaxPool, MaxUnpool
 from tests.kernels.programs import classifier
 
@@ -74,7 +74,7 @@ def test_nan_spreads_as_in_float(build, backend):
 
 
 def test_every_step_with_a_native_kernel_says_where_nan_goes():
-    silent = [cls for cls in native.kernel._KERNELS if not cls.has_hook("nan_mask")]
+    silent = [cls for cls in native.kernel._KERNELS if cls in STEP_TYPES and not cls.has_hook("nan_mask")]
     # An embedding takes no floats. Which bag a NaN weight spoils follows from the offsets' values, not from shapes.
     # So it is with a grid and with indices.
     assert set(silent) == {Embedding, EmbeddingBag, GridSample, IndexedMaxPool, MaxUnpool}

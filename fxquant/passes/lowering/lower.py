@@ -77,7 +77,7 @@ def _scores(units: Mapping[Node, Unit]) -> set[Node]:
                 scores.update(way)
             if isinstance(unit.step, steps.Softmax | steps.MatMul | steps.Layer):
                 break
-    for node, unit in reversed(units.items()):
+    for node, unit in reversed(list(units.items())):
         is_cheap = isinstance(unit.step, steps.ViewStep | steps.WithSize)
         readers = (user for user in node.users if user in units)
         if is_cheap and any(user in scores or isinstance(units[user].step, steps.MatMul) for user in readers):
