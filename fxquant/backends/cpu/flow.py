@@ -1,6 +1,5 @@
 """What all the plans of a segment have in common."""
 
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -100,9 +99,10 @@ class Flow:
                     if is_longest and program.formats.get(name) == joined:
                         self.joined_by[name] = step
         self.cuts = _cuts(program) - set(self.joined_by)
-        ends = (step.output if step.output in self.cuts else "" for step in reversed(program.steps))
-        self.next_cut = list(itertools.accumulate(ends, lambda later, own: own or later))[::-1]
+        self.next_cut = [""] * (len(program.steps) + 1)
         """For each step, the first cut from there on, or ""."""
+        for index, step in reversed(list(enumerate(program.steps))):
+            self.next_cut[index] = step.output if step.output in self.cuts else self.next_cut[index + 1]
         self.tails: dict[Hashable, Tail] = {}
         """By how the value at a cut lies. After a few strides, most input sizes have met an earlier one."""
         self.places: Places = {}
