@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import fxquant
+from fxquant.capture.boundary import Boundary
+from fxquant.capture.checks.size_caches import filled_caches
 from fxquant.core.errors import InputError
 from tests.support.checks import assert_matches
 from tests.support.nets import conv, image, net
@@ -106,3 +108,21 @@ def test_gpt2_without_a_cache_takes_any_batch():
     prepared = fxquant.prepare_fx(model, None, (torch.randint(50, (1, 7)),))
     for shape in ((1, 5), (3, 9), (2, 1), (1, 1)):
         assert_matches(model, prepared, (torch.randint(50, shape),), 90)
+
+
+@pytest.mark.parametrize(
+    ("persistent", "probes"), [(True, []), (False, [(1, 136, 8), (1, 136, 4), (2, 136, 4)])]
+)
+def test_the_search_for_caches_keeps_to_small_inputs(persistent, probes):
+    seen = []
+
+    def forward(m, x):
+        y = m.conv(x)[:, m.order]
+        assert y.shape[2] > 100
+        seen.append((y.shape[0], *y.shape[2:]))
+        return y
+
+    model = net(forward, conv=conv())
+    model.register_buffer("order", torch.randperm(4), persistent=persistent)
+    assert filled_caches(model, Boundary.of(model, (image(4, 200, 8, batch=1),), None)) == []
+    assert seen[1:] == probes

@@ -20,8 +20,11 @@ from fxquant.capture.checks.oracle import agree, varied
 from fxquant.capture.copies import sibling
 from fxquant.capture.layers import is_layer
 from fxquant.capture.structure import cloned, leaves_of, map_leaves
-from fxquant.core.torch_private.modules import own_state
+from fxquant.core.torch_private.modules import buffer_table, is_persistent, own_state
 from fxquant.graph.example import trial_run
+
+_LARGEST_STRIDE = 64
+"""Of a detector's feature maps. Taking this much off an axis changes every one of them."""
 
 Kept = dict[tuple[str, str], Any]
 """Attributes, by their module's path and their name."""
@@ -32,7 +35,7 @@ Lengths = dict[tuple[int, int], int]
 def filled_caches(model: nn.Module, boundary: Boundary) -> list[tuple[str, str]]:
     """The attributes to empty, keys included. `model` is not run itself."""
     filled = _kept(model)
-    if not boundary.has_example or not any(isinstance(x, torch.Tensor) for x in leaves_of(filled)):
+    if not boundary.has_example or not any(_may_be_cache(model, *pair) for pair in filled.items()):
         return []
     with contextlib.suppress(Exception):  # the user's code can fail in any way, and then the sizes stay fixed
         probe = sibling(model)
@@ -61,6 +64,16 @@ def emptied(model: nn.Module, attributes: list[tuple[str, str]]) -> Iterator[Non
     finally:
         for (module, name), value in zip(owners, before, strict=True):
             setattr(module, name, value)
+
+
+def _may_be_cache(model: nn.Module, key: tuple[str, str], value: Any) -> bool:
+    """Finding out takes three runs of the model. Indices that are part of its checkpoint are not worth them."""
+    module, tensors = (
+        model.get_submodule(key[0]),
+        [x for x in leaves_of(value) if isinstance(x, torch.Tensor)],
+    )
+    is_stored = key[1] in buffer_table(module) and is_persistent(module, key[1])
+    return any(x.is_floating_point() or not is_stored for x in tensors)
 
 
 def _of_no_size(leaf: Any) -> Any:
@@ -95,17 +108,18 @@ def _resized(before: Kept, after: Kept) -> list[tuple[str, str]]:
 def _after_other_sizes(model: nn.Module, boundary: Boundary) -> Iterator[Kept]:
     """For each axis that the model lets vary.
 
-    Halving is tried first, and the longest axes, and a halved axis stays so. Then all the runs cost about two.
+    Shorter lengths are tried first, and the longest axes, and a cut axis stays so. Then all runs cost about two.
     """
     shapes = [leaf.shape for leaf in boundary.leaves()]
     axes = dict.fromkeys(pair for shape in shapes for pair in enumerate(shape) if pair[1])
-    halved: Lengths = {}
+    cut: Lengths = {}
     for axis, size in sorted(axes, key=lambda pair: -pair[1]):
-        for length in filter(None, (size // 2, size * 2)):
+        shorter = size - _LARGEST_STRIDE if size > 2 * _LARGEST_STRIDE else 0
+        for length in filter(None, (size // 2, shorter, size * 2)):
             with contextlib.suppress(Exception):
-                lengths = halved | {(axis, size): length}
+                lengths = cut | {(axis, size): length}
                 _result(model, boundary.with_arguments(_at_lengths(boundary, lengths)))
-                halved = lengths if length < size else halved
+                cut = lengths if length < size else cut
                 yield _kept(model)
                 break
 
