@@ -97,7 +97,7 @@ class Step:
     def one_per_output(self, result: Any) -> list[tuple[str, Any]]:
         """What a hook returned, with the names of the outputs."""
         names = self.output_names
-        return list(zip(names, result if len(names) > 1 else (result,), strict=True))
+        return list(zip(names, result, strict=True)) if len(names) > 1 else [(names[0], result)]
 
     def misfit(self, cause: str) -> InputError:
         return InputError(f"{self.name}: {cause}. Pass inputs of a shape that the float model takes.")

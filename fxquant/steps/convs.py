@@ -101,9 +101,13 @@ class Conv(_Convolution):
         check.lengths("padding", [n for pair in self.padding for n in pair], 2 * self.rank, -LARGEST)
 
     def _output_lengths(self, shapes: Shapes) -> list[int]:
-        axes = zip(shapes[self.inputs[0]][-self.rank :], self.margins(shapes), strict=True)
-        padded = (n + before + after for n, (before, after) in axes)
-        return list(map(window_count, padded, self.kernel, self.stride, self.dilation))
+        lengths, windows = shapes[self.inputs[0]][-self.rank :], []
+        for axis, (before, after) in enumerate(self.padding):
+            padded = lengths[axis] + evaluate(before, shapes) + evaluate(after, shapes)
+            windows.append(
+                window_count(padded, self.weight.shape[2 + axis], self.stride[axis], self.dilation[axis])
+            )
+        return windows
 
     def _sums(self, x: torch.Tensor, weight: torch.Tensor, shapes: Shapes) -> torch.Tensor:
         conv, padded = getattr(F, f"conv{self.rank}d"), _padded(x, self.margins(shapes))

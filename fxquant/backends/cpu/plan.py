@@ -126,6 +126,12 @@ class LaunchPlan(Launches):
             self.copy(view, self._copies[key])
         return self._copies[key]
 
+    def pitched_rows(self, name: str, axis: int) -> tuple[View, int | None]:
+        """`rows` and its pitch."""
+        if (pitch := (view := self._views[name]).pitch(axis)) is None:
+            pitch = (view := self.rows(name, axis)).pitch(axis)
+        return view, pitch
+
     # Writing.
 
     def best_axis(self, name: str, like: View) -> int:

@@ -111,8 +111,8 @@ class LayerKernel(BaseLayerKernel):
                 algorithm.plan(plan, sizes, arguments)
 
     def _static_input(self, plan: LaunchPlan) -> dict[str, Any]:
-        x = plan.rows(self.step.inputs[0], self.axis)
-        return {"x": x.address, "x_pitch": x.pitch(self.axis), "grids": self._grid, "grid_pitch": 0}
+        x, pitch = plan.pitched_rows(self.step.inputs[0], self.axis)
+        return {"x": x.address, "x_pitch": pitch, "grids": self._grid, "grid_pitch": 0}
 
 
 @functools.lru_cache(maxsize=64)

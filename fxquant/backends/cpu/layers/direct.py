@@ -20,7 +20,7 @@ from fxquant.backends.cpu.layers.multiply import (
     prefetch_count,
     prefetch_stride,
 )
-from fxquant.backends.cpu.layers.problem import BLOCK, Filter, Sizes, block_channels
+from fxquant.backends.cpu.layers.problem import BLOCK, LINE_SIZES, Filter, Sizes, block_channels
 from fxquant.backends.cpu.layers.staging import gather_windows, list_places
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -161,9 +161,10 @@ class Direct(Algorithm):
         self._most_rows = min(budget // (4 * self.dwords + self._block_bytes), _MOST_ROWS)
         # A few rows at a time, so that what `epilogue` prefetches arrives during the next product.
         self._at_once = round_up(ROWS_AHEAD, self._tile) if prefetches and not self.small else None
-        self._stagings: dict[tuple[int, bool], Staging] = {}
+        self._stagings: dict[tuple[int, bool, bool], Staging] = {}
 
-    def _staging(self, x_pitch: int, in_place: bool) -> Staging:
+    def _staging(self, x_pitch: int, unpadded: bool, is_line: bool) -> Staging:
+        in_place = unpadded and self.itemsize == 1 and not self.target.signed_bytes
         routine, vector = self.resources.routine, 4 * self.target.lanes
         span = self.kernel[2] if x_pitch == self.channels and self.dilation[2] == 1 else 1
         taps = [range(0, size * gap, gap) for size, gap in zip(self.kernel, self.dilation, strict=True)]
@@ -179,7 +180,12 @@ class Direct(Algorithm):
         if gathers:
             pitch = gathers["gather"][1]
         sizes = {"pitch": pitch, "dwords": self.dwords, "length": self.length}
-        arguments: dict[str, Any] = {"span": span, "pitch": pitch}
+        arguments: dict[str, Any] = {
+            "span": span,
+            "pitch": pitch,
+            "x_pitch": x_pitch,
+            **(LINE_SIZES if is_line else {}),
+        }
         arguments.update(runs=list(itertools.chain(*runs)), run_count=len(runs))
         arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
         if self.small:
@@ -202,10 +208,9 @@ class Direct(Algorithm):
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         unpadded = self.pointwise and sizes.input == sizes.windows and not any(sizes.start)
-        key = arguments["x_pitch"], unpadded and self.itemsize == 1 and not self.target.signed_bytes
-        if key not in self._stagings:
-            self._stagings[key] = self._staging(*key)
-        staging = self._stagings[key]
+        key = arguments["x_pitch"], unpadded, unpadded and sizes.input[:2] == sizes.output[:2] == (1, 1)
+        if (staging := self._stagings.get(key)) is None:
+            staging = self._stagings[key] = self._staging(*key)
         for name, gather in staging.gathers.items():
             arguments[name] = gather.bind(arguments)
         banding, tasks = _banding(staging.tiling, sizes.batch * math.prod(sizes.windows), plan.threads)

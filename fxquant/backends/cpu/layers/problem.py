@@ -70,6 +70,8 @@ class Sizes(NamedTuple):
 
 
 _SIZE_NAMES = [f"{kind}_{axis}" for kind in ("input", "output", "windows", "start") for axis in AXES]
+LINE_SIZES = {name: int("start" not in name) for name in _SIZE_NAMES if name == "start_w" or name[-1] != "w"}
+"""The arguments that are the same for every unpadded input of one line."""
 
 
 @functools.lru_cache(maxsize=64)
