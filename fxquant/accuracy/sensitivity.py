@@ -45,7 +45,7 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
         if choice.mode == "static":
             rounding = StaticRounding(name, roundings[name].qparams, choice.input_gain, axis)
         elif choice.mode == "dynamic":
-            rounding = DynamicRounding(axis, scheme.input_qmax, choice.input_gain)
+            rounding = DynamicRounding(axis, choice.input_qmax(scheme), choice.input_gain)
         hook = functools.partial(_quantized, rounding, reference_layer(call, scheme, choice))
         with call.module.register_forward_hook(hook, with_kwargs=True):
             error = measured()

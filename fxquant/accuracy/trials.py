@@ -105,5 +105,5 @@ class Trial:
         if choice.mode == "dynamic":
             # A conv's range covers a whole sample, for which all the patches stand in.
             is_linear = self.layer.call.module.weight.dim() == 2
-            return DynamicRounding(-1 if is_linear else -3, self.layer.scheme.input_qmax)(x)
+            return DynamicRounding(-1 if is_linear else -3, choice.input_qmax(self.layer.scheme))(x)
         return x

@@ -84,7 +84,7 @@ def dynamic_mapping(model: nn.Module, spec: Any, dtype: torch.dtype) -> QConfigM
     mapping = QConfigMapping()
     for key, given in spec.items():
         scheme = scheme_of(as_qconfig(given))
-        if scheme is not None and scheme.activation is not None:
+        if scheme is not None and scheme.mode in ("auto", "static"):
             raise ConfigError(
                 f"The QConfig for {key!r} needs calibration. Use prepare and convert, or a dynamic one."
             )

@@ -11,7 +11,7 @@ from fxquant.observers.base import Factory
 from fxquant.observers.fixed import PlaceholderObserver
 from fxquant.observers.minmax import GroupedMinMaxObserver
 
-Mode = Literal["auto", "static", "dynamic", "weight_only"]
+Mode = Literal["auto", "static", "dynamic", "int16", "weight_only"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 _BACKENDS = ("x86", "fbgemm", "onednn", "qnnpack")
 
@@ -56,8 +56,9 @@ def get_default_qconfig(
 ) -> QConfig:
     """fxquant's defaults, whichever engine is named: uint8 activations and per-channel symmetric weights.
 
-    `group_size` gives each run of that many weights a scale and zero point, and needs
-    `mode="weight_only"`. There it defaults to 32 for weights of 4 bits or fewer.
+    `mode="int16"` rounds each row or sample of a layer's input to 16 bits over its own range. It needs no
+    calibration, but uses any to round the weight better. `group_size` gives each run of that many weights a scale
+    and zero point, and needs `mode="weight_only"`. There it defaults to 32 for weights of 4 bits or fewer.
     """
     if backend not in _BACKENDS or version != 0:
         raise ConfigError(f"backend={backend!r}, version={version!r}: use one of {_BACKENDS} and version 0.")
@@ -77,6 +78,7 @@ def get_default_qconfig(
         )
     activations: dict[str, Factory] = {
         "dynamic": presets.default_dynamic_quant_observer,
+        "int16": presets.uint16_activation_observer,
         "weight_only": PlaceholderObserver,
     }
     qconfig = QConfig(activations.get(mode, presets.uint8_activation_observer), weight)

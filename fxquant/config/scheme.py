@@ -1,24 +1,28 @@
 """What a QConfig means, in the terms that the passes work with."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from fxquant.config.qconfig import Mode, QConfig
+from fxquant.config.qconfig import QConfig
 from fxquant.core.errors import ConfigError, FxQuantError, warn
+from fxquant.core.qparams import BYTE_MAX
 from fxquant.observers import grids
 from fxquant.observers.base import Factory
 from fxquant.observers.kinds import is_a
 from fxquant.observers.settings import settings_of
+
+Mode = Literal["auto", "static", "dynamic", "weight_only"]
+"""A QConfig's "int16" is "dynamic" with a larger `input_qmax`."""
 
 
 @dataclass(frozen=True)
 class Scheme:
     mode: Mode
     activation: Factory | None
-    """Makes the observer of a static range. None in the modes that need no calibration."""
+    """Makes the observer of a static range, or the one of "int16". None where calibration is of no use."""
     weight: Factory
     tunable: bool = False
     """Whether conversion may improve on what the observers say, with bias correction and gains."""
@@ -26,11 +30,26 @@ class Scheme:
     """None if `weight` has no grid, which suits only ops without a weight."""
     group_size: int | None = None
     input_qmax: int = 255
-    """A dynamic input is rounded to 0..input_qmax."""
+    """A dynamic input is rounded to 0..input_qmax. For a static one it only tells 8 bits from 16."""
     fixed: bool = False
     """Whether `activation` is a fixed grid. Set on a sigmoid, say, it describes that op's output."""
     embeddings_only: bool = False
     """Fractional zero points suit only table lookups. As in torch.ao, other layers then stay in float."""
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether inputs get 16 bits."""
+        return self.input_qmax > BYTE_MAX
+
+    @property
+    def label(self) -> str:
+        """The mode, as reports give it."""
+        return "int16" if self.is_wide else self.mode
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether a layer's input gets an observer. In "int16" its statistics serve only the weight."""
+        return self.mode in ("auto", "static") or (self.tunable and self.activation is not None)
 
     def means(self, other: "Scheme") -> bool:
         """Like `==`, but it compares what the factories make: torch.ao's are equal only to themselves."""
@@ -68,7 +87,7 @@ def scheme_of(qconfig: QConfig | None) -> Scheme | None:
             "Use activation=PlaceholderObserver, or a per-channel weight observer."
         )
     return Scheme(
-        mode=qconfig.default_mode or mode,
+        mode="dynamic" if qconfig.default_mode == "int16" else qconfig.default_mode or mode,
         activation=qconfig.activation if mode == "static" else None,
         weight=qconfig.weight,
         tunable=qconfig.default_mode is not None,
@@ -114,7 +133,7 @@ def _read_activation(observer: Any) -> tuple[Mode, int]:
     if _stays_float(observer):
         return "weight_only", 255
     name, qscheme = type(observer).__name__, getattr(observer, "qscheme", None)
-    low, high = grids.byte_limits(observer)
+    low, high = grids.word_limits(observer)
     if qscheme in grids.PER_CHANNEL:
         raise ConfigError(
             f"{name} gives activations a scale per channel, which integer kernels cannot use. "
@@ -128,4 +147,4 @@ def _read_activation(observer: Any) -> tuple[Mode, int]:
         raise ConfigError(
             f"{name} has no range for {observer.dtype}. Add is_dynamic=True, or use an observer."
         )
-    return "static", 255
+    return "static", max(grids.unsigned_grid(1.0, 0, low, high).qmax, BYTE_MAX)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+BYTE_MAX, WORD_MAX = 255, 65535
+"""The greatest levels of 8-bit and of 16-bit activations."""
+
 
 @dataclass(frozen=True)
 class WeightQParams:
@@ -44,9 +47,14 @@ class WeightQParams:
 
 @dataclass(frozen=True)
 class ActivationQParams:
-    """A uint8 grid. Signed grids are shifted by 128, which leaves their real values as they were."""
+    """A uint8 or uint16 grid. Signed grids are shifted up, which leaves their real values as they were."""
 
     scale: float
     zero_point: int
     qmin: int = 0
     qmax: int = 255
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it needs 16 bits. Only layers read such a grid, and they round their own input to it."""
+        return self.qmax > BYTE_MAX

@@ -52,13 +52,13 @@ def _weights(model: nn.Module) -> Iterator[KeptLayer]:
             d, unfused = layer.description, _why_not_fused(modules, slot.path)
             positions[len(d.shape) > 2] = max(d.macs // weight.numel(), 1)
             yield KeptLayer(
-                slot.row_name, d.kind, d.mode, layer.kernel(), d.macs, (*d.notes, unfused), layer.name
+                slot.row_name, d.kind, d.label, layer.kernel(), d.macs, (*d.notes, unfused), layer.name
             )
         elif isinstance(layer, Watcher):
             form = seen[0] if (seen := layer.seen()) else layer.expected
             if form is not None and (form.kind != "embedding" or layer.scheme.mode == "weight_only"):
                 macs = 0 if form.kind == "embedding" else weight.numel() * layer.positions()
-                mode = weighted_mode(layer.scheme) if form.is_weighted else layer.scheme.mode
+                mode = weighted_mode(layer.scheme) if form.is_weighted else layer.scheme.label
                 yield KeptLayer(
                     slot.row_name, form.kind, mode, "", macs, () if seen else ("not yet reached",)
                 )

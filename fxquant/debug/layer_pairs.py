@@ -93,7 +93,7 @@ class LayerPairs:
 
     def _add(self, slot: Slot, expected: torch.Tensor, alone: torch.Tensor) -> LayerError:
         d = slot.quantizer.description
-        error = self.layers.setdefault(slot.row_name, LayerError(d.kind, d.mode))
+        error = self.layers.setdefault(slot.row_name, LayerError(d.kind, d.label))
         error.own.add(expected, alone)
         self._expected[slot.row_name].append(expected.clone())
         return error

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from fxquant import steps
 from fxquant.core.errors import FxQuantError
-from fxquant.core.qparams import ActivationQParams
+from fxquant.core.qparams import BYTE_MAX, ActivationQParams
 from fxquant.debug.kept import kept_layers
 from fxquant.debug.parts import inside, is_kept
 from fxquant.eager.graphs.fusing import LAYER
@@ -202,7 +202,7 @@ def _grid(module: nn.Module | None) -> ActivationQParams | None:
 def _node_mode(node: Node) -> str:
     plan = PLAN.get(owner(node))
     if plan is not None and (group := plan.groups.get(node.name)):
-        return group.scheme.mode
+        return group.scheme.label
     if plan is not None and node.name in plan.tables:
         return weighted_mode(plan.tables[node.name])
     if isinstance(module_of(node), ReferenceEmbedding):
@@ -213,8 +213,10 @@ def _node_mode(node: Node) -> str:
     if not isinstance(module_of(node), ReferenceLayer):
         return "int8" if any(isinstance(rounding, StaticRounding) for rounding in roundings) else "float"
     if isinstance(roundings[0], DynamicRounding):
-        return "dynamic"
-    return "static" if isinstance(roundings[0], StaticRounding) else "weight_only"
+        return "int16" if roundings[0].qmax > BYTE_MAX else "dynamic"
+    if isinstance(roundings[0], StaticRounding):
+        return "int16" if (grid := roundings[0].qparams) and grid.is_wide else "static"
+    return "weight_only"
 
 
 def _node_settings(node: Node) -> str:
@@ -282,6 +284,8 @@ def _example_shapes(region: Region, inputs: list[TensorInfo | None]) -> Mapping[
 
 def step_mode(step: Step, program: Program) -> str:
     weight = getattr(step, "weight", None)
+    if isinstance(step, steps.Layer) and step.is_wide:
+        return "int16"
     if isinstance(step, _WITH_WORK) and step.mode != "float":
         return step.mode
     if isinstance(weight, steps.Weight):

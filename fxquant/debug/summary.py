@@ -15,7 +15,7 @@ from fxquant.debug.size_limits import SizeLimit, size_limits
 from fxquant.debug.surroundings import estimated_macs
 from fxquant.debug.tables import Column, Result
 
-_QUANTIZED = ("auto", "static", "dynamic", "weight_only")
+_QUANTIZED = ("auto", "static", "dynamic", "int16", "weight_only")
 _LIMITS_SHOWN = 10
 _OUTSIDE = "it lies outside the converted parts"
 
@@ -25,7 +25,7 @@ class Row:
     name: str
     op: str
     mode: str
-    """A layer's "static", "dynamic" or "weight_only"; another op's "int8"; "float"; "auto" until conversion."""
+    """A layer's "static", "dynamic", "int16" or "weight_only"; another op's "int8"; "float"; or "auto" for now."""
     kernel: str
     macs: int
     fused: tuple[str, ...]

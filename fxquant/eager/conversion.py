@@ -125,7 +125,7 @@ def _others(slots: Sequence[Slot], is_calibrated: bool, backend: str) -> Iterato
             scheme = replace(scheme, weight=functools.partial(LastGrid, watcher.weight_fake_quant))
             grid = watcher.site.qparams() if scheme.mode == "static" and watcher.site.has_range else None
             yield slot, _uncalibrated(slot, form, scheme, backend, input=grid, positions=watcher.positions())
-        elif scheme.activation is None or form == EMBEDDING or form.is_weighted:
+        elif scheme.mode in ("dynamic", "weight_only") or form == EMBEDDING or form.is_weighted:
             yield slot, _uncalibrated(slot, form, scheme, backend, positions=watcher.positions())
         elif watcher.site.has_range:
             yield slot, _uncalibrated(slot, form, scheme, backend, input=watcher.site.qparams())

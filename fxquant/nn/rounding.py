@@ -26,7 +26,7 @@ def _along(gain: torch.Tensor | None, axis: int, x: torch.Tensor) -> torch.Tenso
 
 
 class StaticRounding(nn.Module):
-    """Rounds to a fixed uint8 grid. `gain` scales each channel on `axis` before, and back after."""
+    """Rounds to a fixed grid of 8 or 16 bits. `gain` scales each channel on `axis` before, and back after."""
 
     scale: torch.Tensor
     zero_point: torch.Tensor

@@ -62,7 +62,7 @@ class FakeQuantize(Switchable, ObserverBase):
         inner: Any = observer(**{name: v for name, v in given.items() if v is not None}, **observer_kwargs)
         super().__init__(inner.dtype, getattr(inner, "is_dynamic", False))
         self.activation_post_process = inner
-        self.quant_min, self.quant_max = grids.byte_limits(inner)
+        self.quant_min, self.quant_max = grids.word_limits(inner)
         self.qscheme = getattr(inner, "qscheme", torch.per_tensor_affine)
         self.ch_axis = getattr(inner, "ch_axis", 0)
         self.group_size: int | None = getattr(inner, "group_size", None)
@@ -183,7 +183,7 @@ class LastGrid(ObserverBase):
 
     def __init__(self, source: Any) -> None:
         super().__init__(source.dtype)
-        self.quant_min, self.quant_max = grids.byte_limits(source)
+        self.quant_min, self.quant_max = grids.word_limits(source)
         self.group_size = getattr(source, "group_size", None)
         is_foreign = hasattr(source, "scale") and not isinstance(source, FakeQuantize)
         self.grid = (source.scale, source.zero_point) if is_foreign else source.calculate_qparams()
@@ -231,9 +231,7 @@ class FakeQuantSite(ObserverSite):
         self._recover_from_averaging()
         last = LastGrid(self.observer)
         scale, zero_point = last.calculate_qparams()
-        shift = 128 if last.quant_min < 0 else 0
-        levels = (int(n) + shift for n in (zero_point, last.quant_min, last.quant_max))
-        return ActivationQParams(float(scale), *levels)
+        return grids.unsigned_grid(float(scale), int(zero_point), last.quant_min, last.quant_max)
 
     @property
     def has_data(self) -> bool:
@@ -261,7 +259,7 @@ class FakeQuantSite(ObserverSite):
         if hasattr(inner, "reset_min_max_vals"):
             with contextlib.suppress(NotImplementedError):  # as torch.ao's histogram says
                 inner.reset_min_max_vals()
-                inner((self.weighted_grid.new_tensor(grids.byte_limits(self.observer)) - zero_point) * scale)
+                inner((self.weighted_grid.new_tensor(grids.word_limits(self.observer)) - zero_point) * scale)
         self.observer.scale.detach().fill_(scale)
         self.observer.zero_point.detach().fill_(zero_point)
         if isinstance(self.observer, FakeQuantize):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fxquant.core.errors import ConfigError
+from fxquant.core.qparams import WORD_MAX, ActivationQParams
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -42,20 +43,43 @@ def integer_limits(
     return (low // 2, high // 2) if reduce_range else (low, high)
 
 
-def byte_limits(observer: Any) -> tuple[int, int]:
-    """The limits of any observer's grid, which must fit a signed or an unsigned byte."""
+def _limits(observer: Any) -> tuple[int, int]:
     name, dtype = type(observer).__name__, getattr(observer, "dtype", None)
     low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
     if low is None or high is None:
         if dtype not in DTYPE_LIMITS:
             raise ConfigError(f"{name} has dtype {dtype}, which is no integer grid. Use quint8 or qint8.")
         low, high = integer_limits(dtype, low, high, getattr(observer, "reduce_range", False))
+    return int(low), int(high)
+
+
+def byte_limits(observer: Any) -> tuple[int, int]:
+    """The limits of a weight observer's grid, which must fit a signed or an unsigned byte."""
+    low, high = _limits(observer)
     if not (0 <= low < high <= 255 or -128 <= low < high <= 127):
         raise ConfigError(
-            f"{name} quantizes to {low}..{high}, but the kernels hold 8 bits. Use torch.quint8 or "
-            "torch.qint8, or None as the QConfig to keep a layer in float."
+            f"{type(observer).__name__} quantizes to {low}..{high}, but the kernels hold 8 bits of a weight. "
+            "Use torch.qint8, or None as the QConfig to keep a layer in float."
         )
-    return int(low), int(high)
+    return low, high
+
+
+def word_limits(observer: Any) -> tuple[int, int]:
+    """The limits of any observer's grid, which must fit 16 bits."""
+    low, high = _limits(observer)
+    if not (low < high and high - min(low, 0) <= WORD_MAX):
+        raise ConfigError(
+            f"{type(observer).__name__} quantizes to {low}..{high}, but the kernels hold 8 bits of a weight "
+            f"and 8 or 16 of an activation. Use torch.quint8, or quant_min=0 and quant_max={WORD_MAX}, or None "
+            "as the QConfig to keep a layer in float."
+        )
+    return low, high
+
+
+def unsigned_grid(scale: float, zero_point: int, low: int, high: int) -> ActivationQParams:
+    """The same real values on levels that are not negative. A signed byte moves by 128, whatever its limits."""
+    shift = 128 if -128 <= low < 0 and high <= 127 else max(-low, 0)
+    return ActivationQParams(scale, zero_point + shift, low + shift, high + shift)
 
 
 def affine_grid(

@@ -9,7 +9,7 @@ from torch import nn
 from fxquant.core.errors import ConfigError, FxQuantError
 from fxquant.core.qparams import ActivationQParams
 from fxquant.observers.base import take_saved_shapes
-from fxquant.observers.grids import byte_limits
+from fxquant.observers.grids import unsigned_grid, word_limits
 from fxquant.observers.kinds import is_a
 from fxquant.observers.minmax import MinMaxObserver
 from fxquant.observers.settings import settings_of
@@ -65,13 +65,13 @@ class ObserverSite(nn.Module):
         return self.has_data or is_a(self.observer, "FixedQParamsObserver")
 
     def qparams(self) -> ActivationQParams:
-        """The observer's grid, as uint8."""
+        """The observer's grid, as uint8 or uint16."""
         where = f"The {type(self.observer).__name__} at {self.name!r}"
         if not self.has_range:
             raise FxQuantError(f"{where} has seen no data. Calibrate the model, or load observer state.")
         if is_a(self.observer, "RecordingObserver"):
             raise ConfigError(f"{where} only records. To convert, prepare with an observer that has a grid.")
-        qmin, qmax = byte_limits(self.observer)
+        qmin, qmax = word_limits(self.observer)
         scales, zero_points = (torch.as_tensor(value) for value in self.observer.calculate_qparams())
         if scales.numel() != 1 or zero_points.numel() != 1:
             raise ConfigError(
@@ -83,8 +83,7 @@ class ObserverSite(nn.Module):
                 f"{where} gave scale {scale} and zero point {zero_point}. Its calculate_qparams must return "
                 f"a positive scale and a whole zero point in {qmin}..{qmax}."
             )
-        shift = 128 if qmin < 0 else 0
-        return ActivationQParams(scale, int(zero_point) + shift, qmin + shift, qmax + shift)
+        return unsigned_grid(scale, int(zero_point), qmin, qmax)
 
     def extra_repr(self) -> str:
         return repr(self.name)

@@ -92,7 +92,7 @@ def gain_for(scheme: Scheme, weights: Sequence[torch.Tensor]) -> torch.Tensor | 
 
 def weighted_mode(scheme: Scheme) -> Literal["dynamic", "weight_only"]:
     """No static range is observed for these ops, so whatever rounds their inputs is dynamic."""
-    return "weight_only" if scheme.mode == "weight_only" else "dynamic"
+    return "weight_only" if scheme.mode == "weight_only" or scheme.is_wide else "dynamic"
 
 
 def is_pick(node: Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fxquant.core.layouts import from_rows
+from fxquant.core.qparams import BYTE_MAX, WORD_MAX, ActivationQParams
 from fxquant.program import formulas
 from fxquant.program.checks import FLOAT32, Checker
 from fxquant.program.formats import Constants, Quant, along, exact_scale, rounding_of
@@ -33,15 +34,17 @@ class Layer(Step, abstract=True):
     "static": `inputs[0]` is uint8. Its gain, if any, is already divided out of the weight.
     "dynamic": `inputs[0]` times `input_gain` is rounded to 0..`input_qmax` over the range of its finite values
     and zero: a range per row for a linear, per sample for a conv. The gain is divided out likewise.
+    "static16": like "dynamic", but the layer rounds to `input_grid`. No value of a program is stored in 16 bits.
     "float": the input is not rounded; the weight is dequantized, or is float.
     """
 
-    mode: Literal["static", "dynamic", "float"]
+    mode: Literal["static", "dynamic", "static16", "float"]
     weight: Weight
     bias: str | None = None
     activation: Activation | None = None
     input_gain: str | None = None
     input_qmax: int = 255
+    input_grid: ActivationQParams | None = None
 
     input_counts = range(1, 3)
     rounds_output = True
@@ -55,6 +58,15 @@ class Layer(Step, abstract=True):
     def channels(self) -> tuple[int, int]:
         """Of the input and of the output."""
         return self.weight.shape[1], self.weight.shape[0]
+
+    @property
+    def rounds_input(self) -> bool:
+        return self.mode in ("dynamic", "static16")
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it rounds its input to more than 8 bits."""
+        return self.mode == "static16" or (self.mode == "dynamic" and self.input_qmax > BYTE_MAX)
 
     @property
     def transposed_groups(self) -> int | None:
@@ -78,11 +90,15 @@ class Layer(Step, abstract=True):
             plain = weight.scale is not None and weight.bits == 8 and weight.group_size is None
             check.require(plain, f"a {self.mode} layer needs int8 weights with one scale per channel")
         check.require(self.mode != "static" or self.inputs[0] in check.formats, "its input has no format")
-        check.lengths("input limit", (self.input_qmax, 256 - self.input_qmax), 2, 1)
+        check.lengths("input limit", (self.input_qmax, WORD_MAX + 1 - self.input_qmax), 2, 1)
+        check.require((self.mode == "static16") == bool(self.input_grid), "its mode and its grid disagree")
+        if grid := self.input_grid:
+            check.require(FLOAT32.tiny <= grid.scale <= FLOAT32.max, f"its input's scale is {grid.scale}")
+            check.require(0 <= grid.qmin <= grid.zero_point <= grid.qmax <= WORD_MAX, f"its grid is {grid}")
         if self.bias is not None:
             check.constant(self.bias, (outputs,))
         if self.input_gain is not None:
-            check.require(self.mode == "dynamic", "only a dynamic layer has an input gain")
+            check.require(self.rounds_input, "it has an input gain, and does not round its input")
             check.bounded(self.input_gain, (inputs,), FLOAT32.tiny, FLOAT32.max)
 
     def sums_shape(self, shapes: Shapes) -> Shape:
@@ -135,7 +151,7 @@ class Layer(Step, abstract=True):
             if self.mode == "static":
                 x = frame.stored[source] - frame.formats[source].zero_point
             else:
-                x, input_scale = self._quantize_over_own_range(frame)
+                x, input_scale = self._round_input(frame)
             x, weight = x.double(), rows.values.double() - rows.zero_point[:, None]
         sums = self._sums(x, from_rows(weight, self.weight.shape, self.transposed_groups), frame.shapes)
         # Rounding undoes the error of any transform-based algorithm that a device may pick.
@@ -148,11 +164,15 @@ class Layer(Step, abstract=True):
     def _sums(self, x: torch.Tensor, weight: torch.Tensor, shapes: Shapes) -> torch.Tensor:
         raise NotImplementedError
 
-    def _quantize_over_own_range(self, frame: Frame) -> tuple[torch.Tensor, torch.Tensor]:
+    def _round_input(self, frame: Frame) -> tuple[torch.Tensor, torch.Tensor]:
         """The input's integers less their zero point, and the scale of each row or sample."""
         x = frame.real(self.inputs[0])
         if self.input_gain is not None:
             x = x * along(frame.constants[self.input_gain], self.rank)
+        if grid := self.input_grid:
+            scale = x.new_tensor(grid.scale)
+            low, high = grid.qmin - grid.zero_point, grid.qmax - grid.zero_point
+            return (x * (1 / grid.scale)).round().clamp(low, high), scale
         axes, finite = tuple(range(-self.rank - 1, 0)), x.nan_to_num(0, 0, 0)
         least, most = finite.amin(axes, keepdim=True), finite.amax(axes, keepdim=True)
         scale, inverse, zero_point = formulas.dynamic_grid(MATH, least, most, self.input_qmax)
@@ -171,7 +191,9 @@ class Layer(Step, abstract=True):
         gain = w.gain.flatten().expand(channels)
         bias = None if self.bias is None else w.constants[self.bias] * gain
         rows, source = self.rows(w.constants).filled_up().times(gain), self.inputs[0]
-        if self.mode == "dynamic":
+        if self.is_wide:
+            y = self._write_sums(w, self._write_wide_input(w, rows), rows)
+        elif self.mode == "dynamic":
             y = self._write_dynamic(w, rows)
         else:
             # A static input's gain is divided out of the weight.
@@ -198,13 +220,35 @@ class Layer(Step, abstract=True):
         whole = (bias / scale).round().clamp(-(2.0**30) * 1.5, 2.0**30 * 1.5).to(torch.int32)
         return rows, w.op("DequantizeLinear", whole, scale, axis=0)
 
+    def _write_gained_input(self, w: StepWriter) -> str:
+        gain = NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
+        return w.real(self.inputs[0], gain)
+
+    def _write_own_grid(self, w: StepWriter, x: str) -> tuple[str, str]:
+        rank = w.rank(self.inputs[0])
+        return w.dynamic_grid(x, list(range(rank - self.rank - 1, rank)), float(self.input_qmax))
+
+    def _write_wide_input(self, w: StepWriter, rows: Rows) -> str:
+        """The rounded input as floats, with its `_onnx_zeros`. A fixed grid is a Q and a DQ node of uint16."""
+        x, rank, zeros = self._write_gained_input(w), w.rank(self.inputs[0]), self._onnx_zeros(rows)
+        if grid := self.input_grid:
+            if (grid.qmin, grid.qmax) != (0, WORD_MAX):
+                limits = ((q - grid.zero_point) * grid.scale for q in (grid.qmin, grid.qmax))
+                x = w.op("Clip", w.fenced(x), *limits)
+            operands = float(grid.scale), torch.tensor(grid.zero_point, dtype=torch.uint16)
+            levels = w.op("QuantizeLinear", w.padded(x, rank, zeros), *operands)
+            return w.op("DequantizeLinear", levels, *operands)
+        scale, zero_point = self._write_own_grid(w, x)
+        most = w.op("Sub", float(self.input_qmax), zero_point)
+        return w.padded(
+            w.op("Mul", w.op("Min", w.op("Round", w.op("Div", x, scale)), most), scale), rank, zeros
+        )
+
     def _write_dynamic(self, w: StepWriter, rows: Rows) -> str:
         """Each row is divided by its own scale, so that the Q node's is 1 and an integer kernel can follow."""
-        source, qmax = self.inputs[0], float(self.input_qmax)
-        gain = NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
-        x = w.real(source, gain)
-        axes = list(range(w.rank(source) - self.rank - 1, w.rank(source)))
-        scale, zero_point = w.dynamic_grid(x, axes, qmax)
+        qmax = float(self.input_qmax)
+        x = self._write_gained_input(w)
+        scale, zero_point = self._write_own_grid(w, x)
         shifted = w.op("Add", w.op("Div", x, scale), zero_point)
         whole = w.rounded(shifted if qmax == 255 else w.op("Min", shifted, qmax), Quant(1.0, 0))
         return w.op("Mul", self._write_centred_sums(w, whole, zero_point, rows), scale)

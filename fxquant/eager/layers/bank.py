@@ -101,7 +101,7 @@ class Bank:
                     math.prod(pixels) // pixels[call.op.channel_axis(call.module)],
                     mode=choice.mode,
                     input=grid,
-                    input_qmax=scheme.input_qmax,
+                    input_qmax=choice.input_qmax(scheme),
                     notes=tuple(note for note in (choice.reason, refined) if note),
                 ),
             )

@@ -16,7 +16,7 @@ from fxquant.backends import library
 from fxquant.backends.executor import Executable
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.layouts import from_rows, per_column
-from fxquant.core.qparams import ActivationQParams, WeightQParams
+from fxquant.core.qparams import BYTE_MAX, ActivationQParams, WeightQParams
 from fxquant.core.torch_private.dispatch import untraced, without_subclasses
 from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import buffer_table
@@ -60,6 +60,12 @@ class Description:
     @property
     def form(self) -> Form:
         return Form(self.kind, self.flipped, self.groups, self.axes)
+
+    @property
+    def label(self) -> str:
+        """The mode, as reports give it."""
+        qmax = self.input.qmax if self.input else self.input_qmax
+        return "int16" if qmax > BYTE_MAX and self.mode != "weight_only" else self.mode
 
     @property
     def parameter_shape(self) -> tuple[int, ...]:
@@ -208,13 +214,15 @@ class Int8Layer(Quantizer):
             constants["bias"], fields["bias"] = sum(terms[1:], terms[0]), "bias"
         rounding: tuple[Step, ...] = ()
         formats = {}
-        if d.mode == "static":
+        fields["mode"] = "float" if d.mode == "weight_only" else d.mode
+        if d.mode == "static" and d.input and d.input.is_wide:
+            fields |= {"mode": "static16", "input_gain": gain, "input_grid": d.input}
+        elif d.mode == "static":
             grid = d.input or ActivationQParams(1.0, 0)
             formats["q"] = Quant(grid.scale, grid.zero_point, grid.qmin, grid.qmax, gain, 1 - len(d.shape))
             rounding, fields["inputs"] = (steps.Convert(name=self.name, inputs=("x",), output="q"),), ("q",)
         elif d.mode == "dynamic":
             fields |= {"input_gain": gain, "input_qmax": d.input_qmax}
-        fields["mode"] = "float" if d.mode == "weight_only" else d.mode
         if form.kind == "linear" or form.is_weighted:
             step: Step = steps.Linear(**fields)
         else:
@@ -231,7 +239,7 @@ class Int8Layer(Quantizer):
         return next((each.kernels()[self.name] for *_, each in list(self._programs.values())), "")
 
     def extra_repr(self) -> str:
-        return f"{self.description.mode}, {math.prod(self.description.shape):,} weights"
+        return f"{self.description.label}, {math.prod(self.description.shape):,} weights"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_programs": {}}

@@ -194,7 +194,7 @@ class Watcher(Quantizer):
         return True
 
     def extra_repr(self) -> str:
-        return self.scheme.mode
+        return self.scheme.label
 
 
 class Trainer(Watcher):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.core.qparams import ActivationQParams, WeightQParams
+from fxquant.core.qparams import WORD_MAX, ActivationQParams, WeightQParams
 from fxquant.core.typed_json import expect, expect_all, require
 from fxquant.io.saved.torch_modules import read_torch_module, write_torch_module
 from fxquant.io.saved.values import TensorReader, TensorWriter
@@ -48,10 +48,12 @@ def read_reference_module(data: dict[str, Any], tensors: TensorReader) -> nn.Mod
         axis = expect(int, data["axis"])
         require(-_MOST_AXES <= axis < 0, f"its axis is {axis}")
         if data["module"] == "dynamic_rounding":
-            require(0 < expect(int, data["qmax"]) <= 255, "its limit is out of range")
+            require(0 < expect(int, data["qmax"]) <= WORD_MAX, "its limit is out of range")
             return DynamicRounding(axis, data["qmax"], gain)
         scale, levels = expect(float, data["scale"]), expect_all(int, data["levels"])
-        require(0 < scale < 1e38 and all(0 <= level <= 255 for level in levels), "its grid is out of range")
+        require(
+            0 < scale < 1e38 and all(0 <= level <= WORD_MAX for level in levels), "its grid is out of range"
+        )
         return StaticRounding(expect(str, data["name"]), ActivationQParams(scale, *levels), gain, axis)
     qmin, qmax = expect_all(int, data["limits"])
     size = None if data["group_size"] is None else expect(int, data["group_size"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Node
@@ -48,6 +48,11 @@ def is_rounding(node: Node) -> bool:
     return isinstance(module_of(node), StaticRounding | DynamicRounding)
 
 
+def _is_format(rounding: object) -> TypeGuard[StaticRounding]:
+    """Whether its result is a value of the program, in bytes. A layer does any other rounding itself."""
+    return isinstance(rounding, StaticRounding) and not (rounding.qparams and rounding.qparams.is_wide)
+
+
 def unrounded(node: Node) -> Node:
     return node.all_input_nodes[0] if is_rounding(node) else node
 
@@ -87,12 +92,15 @@ def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
     step, result = call.op.step(call, build), call.node
     if isinstance(step, steps.Layer):
         rounding = module_of(build.reads[0])
-        if isinstance(rounding, StaticRounding):
+        if _is_format(rounding):
             step = replace(step, mode="static")
-        elif isinstance(rounding, DynamicRounding):
+        elif isinstance(rounding, StaticRounding | DynamicRounding):
             gain = build.optional_constant("input_gain", rounding.gain)
-            source = unrounded(build.reads[0]).name
-            step = replace(step, mode="dynamic", inputs=(source,), input_gain=gain, input_qmax=rounding.qmax)
+            step = replace(step, inputs=(unrounded(build.reads[0]).name,), input_gain=gain)
+            if isinstance(rounding, StaticRounding):
+                step = replace(step, mode="static16", input_grid=rounding.qparams)
+            else:
+                step = replace(step, mode="dynamic", input_qmax=rounding.qmax)
     for link in fused:
         if isinstance(link.op, Add):
             step = replace(step, inputs=(*step.inputs, build.value(residual_of(link, result))))
@@ -111,7 +119,7 @@ def build_region(
     for unit in units:
         for index, node in enumerate(unit.build.reads):
             rounding = module_of(node)
-            if isinstance(rounding, StaticRounding) and node.name not in draft.formats:
+            if _is_format(rounding) and node.name not in draft.formats:
                 name = f"{unit.step.name}:in{index or ''}"
                 draft.formats[node.name] = _format(node, rounding, draft.constants)
                 draft.steps.append(steps.Convert(name=name, inputs=(unrounded(node).name,), output=node.name))

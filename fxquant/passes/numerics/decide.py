@@ -65,13 +65,16 @@ def decide_layers(
         else:
             layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
     readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
+    readers |= {point.name: [] for point in plan.points if point.scheme.mode == "dynamic"}
     quantized = {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}
     repeated = repeated_layers(quantized)
     for linked in linked_inputs(readers, repeated) if repeated else ():
         decider.choose_common_gains({name: readers[name] for name in linked})
     for point in plan.points:
         names = readers[point.name]
-        if names and sites[point.name].has_range:
+        if point.scheme.mode == "dynamic":
+            decider.choose_for_int16(point)
+        elif names and sites[point.name].has_range:
             decider.choose_with_range(point, names)
         else:
             decider.choose_without_range(point, names)
@@ -123,6 +126,13 @@ class _Decider:
         for name, names in readers.items():
             if name not in own and all(self.schemes[layer].tunable for layer in names):
                 self.gains[name] = usual
+
+    def choose_for_int16(self, point: Point) -> None:
+        """The layers find their own ranges, so the statistics serve only their weights."""
+        layers, site = self.decisions.layers, self.sites[point.name]
+        for name in point.layers:
+            if layers[name].mode == "dynamic" and channels_of(site, shape_of(self.nodes[point.value]), None):
+                layers[name] = LayerChoice("dynamic", input_mean=_column_means(self.calls[name], site, True))
 
     def choose_without_range(self, point: Point, names: list[str]) -> None:
         decisions, reason = self.decisions, "calibration never reached it"

@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-from fxquant.core.qparams import ActivationQParams, WeightQParams
+from fxquant.config.scheme import Scheme
+from fxquant.core.qparams import WORD_MAX, ActivationQParams, WeightQParams
 from fxquant.graph.meta import Meta
 from fxquant.passes.planning.points import Point
 
@@ -25,6 +26,16 @@ class LayerChoice:
     """The int8 rows and their grid, where they are not simply the nearest to the weight over the gain."""
     refined_by: tuple[str, ...] = ()
     """The steps of the accurate recipe that were kept."""
+    wide: bool = False
+    """Gives a "dynamic" layer 16 bits of input, whatever its scheme says. Gains and means work as with 8 bits.
+
+    It suits a layer that 8 bits would ruin: its range is each row's or sample's own, so it never clips, and rounding
+    its input errs 48 dB less. The weight still has 8 bits. A "static" layer has 16 bits if its rounding's grid does.
+    """
+
+    def input_qmax(self, scheme: Scheme) -> int:
+        """The greatest level of a dynamic input."""
+        return WORD_MAX if self.wide else scheme.input_qmax
 
 
 KEPT_IN_FLOAT = LayerChoice("float", "its config at conversion is None")

@@ -63,7 +63,8 @@ def round_operands(
             not point.layers and met and not site.has_range
         ):  # it stays in float, and hides nothing that follows
             finest[point.name] = torch.stack(torch.broadcast_tensors(*met.values())).amin(0)
-        if rounding and rounding.qparams and len(rounding.readers) == len(point.layers):
+        is_bytes = rounding and rounding.qparams and not rounding.qparams.is_wide
+        if rounding and is_bytes and len(rounding.readers) == len(point.layers):
             if refusing := _refusing(rounding, met):
                 note = f"it reads {point.name} in float, as rounding would show in its result"
                 decisions.notes.update(dict.fromkeys(refusing, note))

@@ -67,7 +67,9 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions, grids: Grids
         if choice.mode != "float":
             modules[str(call.node.target)] = reference_layer(call, scheme, choice, scales.get(name))
         if choice.mode == "dynamic":
-            dynamic = DynamicRounding(call.op.channel_axis(call.module), scheme.input_qmax, choice.input_gain)
+            dynamic = DynamicRounding(
+                call.op.channel_axis(call.module), choice.input_qmax(scheme), choice.input_gain
+            )
             insert(dynamic, f"{name_of(call.node)}:in", call["input"], [call.node])
     for name, table_scheme in plan.tables.items():
         if table := call_of(nodes[name], Embedding):

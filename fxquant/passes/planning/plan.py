@@ -111,7 +111,9 @@ def make_plan(model: Model, schemes: Mapping[str, Scheme | None], uncovered: Con
 def _with_fixed_grid(point: Point, schemes: Mapping[str, Scheme | None]) -> Point:
     """A fixed grid on an op such as sigmoid describes that op's result, whoever reads it."""
     producer = schemes.get(point.value)
-    return replace(point, scheme=producer) if producer is not None and producer.fixed else point
+    if producer is None or not producer.fixed or point.scheme.mode == "dynamic":
+        return point
+    return replace(point, scheme=producer, readers={} if producer.is_wide else point.readers)
 
 
 def is_table(call: KernelCall) -> bool:

@@ -55,7 +55,9 @@ class _Placer:
         self, calls: Mapping[Node, KernelCall], layers: Mapping[Node, Scheme], matches: Mapping[Node, Match]
     ) -> None:
         self.calls = calls
-        self.static = {node: scheme for node, scheme in layers.items() if scheme.mode in ("auto", "static")}
+        self.observed = {node: scheme for node, scheme in layers.items() if scheme.is_observed}
+        # A 16-bit layer rounds its own input, so nothing else gains from reading that value rounded.
+        self.static = {node for node, scheme in self.observed.items() if not scheme.is_wide}
         # The nodes of a fused group give one result, and nothing inside the group is rounded.
         self.result = {
             node: match.last
@@ -70,7 +72,7 @@ class _Placer:
         if value in self.inner or tensor_of(value) is None:
             return
         users = [user for user in value.users if not measures(user)]
-        self._add_layer_points(value, [user for user in users if user in self.static])
+        self._add_layer_points(value, [user for user in users if user in self.observed])
         others = [user for user in users if user not in self.static]
         reached = {user: point for user in others if (point := self._point_after(user))}
         readers = {user: point for user, point in reached.items() if value in self._roundable(user)}
@@ -95,11 +97,11 @@ class _Placer:
         alike: dict[tuple[int, int], list[Node]] = defaultdict(list)
         for layer in layers:
             call = layer_call(layer)
-            alike[id(self.static[layer].activation), call.op.channel_axis(call.module)].append(layer)
+            alike[id(self.observed[layer].activation), call.op.channel_axis(call.module)].append(layer)
         for (_, axis), group in alike.items():
             name = f"{name_of(value)}:out" if len(alike) == 1 else f"{name_of(group[0])}:in"
             names, width = tuple(layer.name for layer in group), shape_of(value)[axis]
-            point = Point(name, value.name, self.static[group[0]], axis, names, width=width)
+            point = Point(name, value.name, self.observed[group[0]], axis, names, width=width)
             self.points.setdefault(value, []).append(point)
 
     def _point(self, value: Node, later: Point) -> Point:

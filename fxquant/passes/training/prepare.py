@@ -70,7 +70,7 @@ def for_training(scheme: Scheme) -> Scheme:
     if not scheme.tunable:
         return scheme
     if scheme.mode not in ("auto", "static"):
-        return replace(scheme, tunable=False)
+        return replace(scheme, activation=None, tunable=False)
     qconfig = get_default_qat_qconfig(weight_bits=scheme.weight_bits or 8)
     return replace(scheme, mode="static", activation=qconfig.activation, weight=qconfig.weight, tunable=False)
 

@@ -15,9 +15,10 @@ from fxquant.backends.cpu.layers.algorithm import Algorithm
 from fxquant.backends.cpu.layers.boxed import Boxed
 from fxquant.backends.cpu.layers.depthwise import Depthwise
 from fxquant.backends.cpu.layers.direct import Direct
-from fxquant.backends.cpu.layers.dynamic import DynamicInput
+from fxquant.backends.cpu.layers.dynamic import DynamicInput, Levels
 from fxquant.backends.cpu.layers.epilogue import EpilogueCode
 from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
+from fxquant.backends.cpu.layers.planes import Planes
 from fxquant.backends.cpu.layers.problem import Filter, Sizes, Triple, sizes_of, triple
 from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
 from fxquant.backends.cpu.memory import ceil_div
@@ -56,8 +57,11 @@ class LayerKernel(BaseLayerKernel):
         self._pixels = 1
         self._routines: list[tuple[Algorithm, list[Binding]]] = []
         """Each filter's algorithm and epilogues."""
-        self._dynamic = DynamicInput(step, self.axis, resources) if step.mode == "dynamic" else None
-        self._zero_point = None if self._dynamic else resources.program.formats[step.inputs[0]].zero_point
+        self._levels: Levels = "bytes"
+        self._dynamic: DynamicInput | None = None
+        self._planes: list[Planes] = []
+        """Each filter's, where a 16-bit input is taken byte by byte."""
+        self._zero_point = None if step.rounds_input else resources.program.formats[step.inputs[0]].zero_point
         grid = torch.tensor([self._zero_point or 0], dtype=torch.int32, device="cpu")
         self._grid = resources.constant(grid)
 
@@ -72,12 +76,28 @@ class LayerKernel(BaseLayerKernel):
         largest_sums = 255 * problem.channel_sums(weights, absolute=True)
         epilogue_code = EpilogueCode(self.step, self.resources, largest_sums, self._pixels)
         output = (*output[:2], ceil_div(output[2], self._pixels))
-        algorithms = [self._choose(filter, epilogue_code, batch, output) for filter in filters]
+        windows = [sizes_of(batch, output, output, (0, 0, 0), f.placement).windows for f in filters]
+        shaped = list(zip(filters, windows, strict=True))
+        if self.step.is_wide:
+            in_planes = all(self._suits_planes(filter, batch, own) for filter, own in shaped)
+            self._levels = "planes" if in_planes else "words"
+        if self.step.rounds_input:
+            self._dynamic = DynamicInput(self.step, self.axis, self.resources, self._levels)
+        algorithms = [self._choose(filter, epilogue_code, batch, own) for filter, own in shaped]
+        self._planes = [Planes(algorithm) for algorithm in algorithms if self._levels == "planes"]
         self._routines = [(a, epilogue_code.routines(a.group_channels, a.weight_sums)) for a in algorithms]
-        self.name = algorithms[0].name + (", dynamic" if self._dynamic else "")
+        self.name = algorithms[0].name + ", dynamic" * (self.step.mode == "dynamic")
+        self.name += "" if self._levels == "bytes" else f", {self._levels}"
 
-    def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, output: Triple) -> Algorithm:
-        windows = sizes_of(batch, output, output, (0, 0, 0), filter.placement).windows
+    def _suits_planes(self, filter: Filter, batch: int, windows: Triple) -> bool:
+        """Whether two passes over bytes are faster than one direct product of int16."""
+        target = self.resources.target
+        is_special = Depthwise.takes(filter) or best_forms(filter, batch, windows, target, is_wide=True)
+        return bool(is_special) or not target.word_products
+
+    def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, windows: Triple) -> Algorithm:
+        if self._levels == "words":
+            return Direct(filter, self.resources, None, epilogue_code.variant.prefetches, is_wide=True)
         if Depthwise.takes(filter):
             return Depthwise(filter, self.resources, self._zero_point, windows)
         if forms := best_forms(filter, batch, windows, self.resources.target):
@@ -92,7 +112,7 @@ class LayerKernel(BaseLayerKernel):
         if not self._routines:
             with self.resources.packing(step.weight):
                 self._pack(math.prod(x_shape[:axis]), triple(y_shape[axis:][1:], 1))
-        source = self._dynamic.plan(plan) if self._dynamic else self._static_input(plan)
+        sources = self._dynamic.plan(plan) if self._dynamic else [self._static_input(plan)]
         if self._pixels == 1:
             results = self.result_arguments(plan)
         else:
@@ -100,15 +120,24 @@ class LayerKernel(BaseLayerKernel):
             results = {"y": y.address, "y_pitch": self._pixels * y_shape[axis] * y.itemsize}
             y_shape = (*y_shape[:-1], ceil_div(y_shape[-1], self._pixels))
         before, is_dynamic = self._padding or _leading_padding(step, plan.shapes), self._dynamic is not None
+        high_sums = plan.temporary(self._sums_shape(y_shape), itemsize=4) if self._planes else None
 
-        for algorithm, epilogues in self._routines:
+        for index, (algorithm, epilogues) in enumerate(self._routines):
             sizes = _sizes(
                 x_shape, y_shape, axis, before, algorithm.placement, algorithm.pointwise, is_dynamic
             )
-            if sizes is not None:
-                arguments = {**sizes.arguments, **source, "epilogue": (first := epilogues[0].bind(results))}
-                arguments["epilogue_last"] = epilogues[1].bind(results) if len(epilogues) > 1 else first
-                algorithm.plan(plan, sizes, arguments)
+            if sizes is None:
+                continue
+            bound = [epilogue.bind(results) for epilogue in epilogues]
+            passes = [bound] if high_sums is None else self._planes[index].epilogues(bound, high_sums)
+            for source, own in zip(sources, passes, strict=True):
+                algorithm.plan(
+                    plan, sizes, {**sizes.arguments, **source, "epilogue": own[0], "epilogue_last": own[-1]}
+                )
+
+    def _sums_shape(self, y_shape: Shape) -> Shape:
+        """Pixels and channels, as the epilogue counts them."""
+        return math.prod(y_shape) // y_shape[self.axis], self._pixels * y_shape[self.axis]
 
     def _static_input(self, plan: LaunchPlan) -> dict[str, Any]:
         x, pitch = plan.pitched_rows(self.step.inputs[0], self.axis)

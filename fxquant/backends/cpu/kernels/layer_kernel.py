@@ -33,7 +33,9 @@ class BaseLayerKernel(StepKernel[Layer]):
         return self.axis
 
     def work(self, shapes: Shapes) -> int:
-        products = self.step.macs(shapes) * (FLOAT_WORK // 4 if self.step.mode == "float" else 1)
+        products = self.step.macs(shapes) * (
+            FLOAT_WORK // 4 if self.step.mode == "float" else 1 + self.step.is_wide
+        )
         return products + FLOAT_WORK * math.prod(shapes[self.step.output])
 
     def result_arguments(self, plan: LaunchPlan) -> dict[str, Any]:

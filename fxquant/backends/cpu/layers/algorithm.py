@@ -54,13 +54,16 @@ class Algorithm:
             "outputs": self.group_channels,
         }
 
+    def panel_widths(self, name: str) -> dict[str, int]:
+        """The vectors of a whole panel as `name`, and of the one that ends a group as `<name>_last`."""
+        vectors, widest = ceil_div(self.group_channels, self.target.lanes), len(self.target.tile_rows)
+        return {name: min(vectors, widest), f"{name}_last": (vectors - 1) % widest + 1}
+
     def for_panels(
         self, name: str, generator: Generator, option: Hashable, **arguments: Any
     ) -> dict[str, Words]:
         """A routine for a whole panel, and as `<name>_last` for the narrower one that may end a group."""
-        vectors, widest = ceil_div(self.group_channels, self.target.lanes), len(self.target.tile_rows)
-        widths = {name: min(vectors, widest), f"{name}_last": (vectors - 1) % widest + 1}
-        routine = self.resources.routine
+        routine, widths = self.resources.routine, self.panel_widths(name)
         return {role: routine(generator, width, option).bind(arguments) for role, width in widths.items()}
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from fxquant.backends.cpu.codegen import I64, Builder, Value
 from fxquant.backends.cpu.codegen.jit import Binding, Routine
-from fxquant.backends.cpu.layers import algorithm, overflows
+from fxquant.backends.cpu.layers import algorithm, overflows, wide_product
 from fxquant.backends.cpu.layers.algorithm import Algorithm, scratch_layout, scratch_parts
 from fxquant.backends.cpu.layers.epilogue import PLACE, ROWS_AHEAD
 from fxquant.backends.cpu.layers.multiply import (
@@ -34,7 +34,7 @@ _NEAR_ZERO = 24
 """Up to this zero point, bytes are small as they are."""
 
 
-def direct(k: Builder, product: Product, gathers: bool) -> None:
+def direct(k: Builder, product: Product, gathers: bool, is_wide: bool) -> None:
     """A task is one block of a group's channels, for one band of windows."""
     rows, band, at_once = k.integers("rows band at_once")
     groups, blocks, outputs, dwords = k.integers("groups blocks outputs dwords")
@@ -61,7 +61,8 @@ def direct(k: Builder, product: Product, gathers: bool) -> None:
         rest = initial, target, upcoming, fetch
         if not small:
             source = (staging if gathers else in_place) + row * k.integer("pitch")
-            return k.routine_if(last, "multiply")(source, count, panel, *rest)
+            own_places = [places + row * PLACE] if is_wide else []
+            return k.routine_if(last, "multiply")(source, count, panel, *rest, *own_places)
         found, (records, wide) = k.load(I64, overflow_count), scratch_parts(k, "records wide")
         for too_many in k.either(found.equals(overflows.TOO_MANY)):
             if too_many:
@@ -133,15 +134,23 @@ class Direct(Algorithm):
     name = "direct"
 
     def __init__(
-        self, filter: Filter, resources: Resources, zero_point: int | None, prefetches: bool
+        self,
+        filter: Filter,
+        resources: Resources,
+        zero_point: int | None,
+        prefetches: bool,
+        is_wide: bool = False,
     ) -> None:
+        """With `is_wide` the input is int16, and the epilogue gets its sums from `wide_product`."""
         super().__init__(filter, resources)
         target = self.target
         weights, self.groups = algorithm.joined_groups(filter, target.lanes)
-        self.group_channels, self.channels = len(weights) // self.groups, weights.shape[1]
+        self.group_channels, self.is_wide = len(weights) // self.groups, is_wide
+        self.channels = weights.shape[1] * (1 + is_wide)
+        """The bytes of one group in a pixel of the input."""
         self.kernel, self.dilation = filter.kernel, filter.dilation
         self.pointwise = filter.kernel == filter.stride == filter.step == (1, 1, 1)
-        self.product = product_for(filter, zero_point, target)
+        self.product: Product = "words" if is_wide else product_for(filter, zero_point, target)
         self.small, self.itemsize = self.product.startswith("small"), 2 if self.product == "words" else 1
         matrix = weights.permute(0, 2, 3, 4, 1).reshape(self.groups, self.group_channels, 1, -1)
         self.length = matrix.shape[-1]
@@ -155,6 +164,9 @@ class Direct(Algorithm):
         self.blocks = ceil_div(self.group_channels, block_channels(target))
         self.arguments |= self.panel_arguments(packed, self.groups, zero_point, self.itemsize)
         self.arguments.update(blocks=self.blocks, channels=self.channels, dwords=self.dwords)
+        if is_wide:
+            self.arguments["initial"] = resources.constant(self.weight_sums.to(torch.int32))
+            self._chunk = wide_product.longest_chunk(weights)
         self._block_bytes, self._tile = 4 * block_channels(target), self.tile_rows
         # Few weights stay in the cache anyway, and then it is better that the band does too.
         budget = _L1_BAND if packed.nbytes <= _L1_BAND else target.l2_bytes * 3 // 8
@@ -164,7 +176,7 @@ class Direct(Algorithm):
         self._stagings: dict[tuple[int, bool, bool], Staging] = {}
 
     def _staging(self, x_pitch: int, unpadded: bool, is_line: bool) -> Staging:
-        in_place = unpadded and self.itemsize == 1 and not self.target.signed_bytes
+        in_place = unpadded and (self.is_wide or (self.itemsize == 1 and not self.target.signed_bytes))
         routine, vector = self.resources.routine, 4 * self.target.lanes
         span = self.kernel[2] if x_pitch == self.channels and self.dilation[2] == 1 else 1
         taps = [range(0, size * gap, gap) for size, gap in zip(self.kernel, self.dilation, strict=True)]
@@ -173,9 +185,9 @@ class Direct(Algorithm):
         def gather(itemsize: int, dwords: int) -> tuple[Routine, int]:
             width = min(max(1 << (run - 1).bit_length(), 16), max(vector // itemsize, 16))
             pitch = algorithm.odd_lines(4 * dwords + max(width * itemsize, vector))
-            return routine(gather_windows, itemsize, width, run <= width), pitch
+            return routine(gather_windows, itemsize, width, run <= width, self.is_wide), pitch
 
-        gathers = {} if in_place else {"gather": gather(self.itemsize, self.dwords)}
+        gathers = {} if in_place else {"gather": gather(1 if self.is_wide else self.itemsize, self.dwords)}
         pitch = round_up(4 * self.dwords + 4, vector) if self.small else x_pitch
         if gathers:
             pitch = gathers["gather"][1]
@@ -187,7 +199,10 @@ class Direct(Algorithm):
             **(LINE_SIZES if is_line else {}),
         }
         arguments.update(runs=list(itertools.chain(*runs)), run_count=len(runs))
-        arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
+        if self.is_wide:
+            arguments |= wide_product.routines(self, pitch, self.dwords, self._chunk)
+        else:
+            arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
         if self.small:
             signed, gathers["gather_words"] = self.product == "small signed", gather(2, 2 * self.dwords)
             words = {"pitch": gathers["gather_words"][1], "dwords": 2 * self.dwords}
@@ -197,7 +212,7 @@ class Direct(Algorithm):
             arguments["widen_panel"] = routine(overflows.widen_panel, signed).bind(sizes)
         arguments |= self.arguments
         return Staging(
-            routine(direct, self.product, not in_place).partial(arguments),
+            routine(direct, self.product, not in_place, self.is_wide).partial(arguments),
             {name: code.partial(arguments | {"row_pitch": pitch}) for name, (code, pitch) in gathers.items()},
             Tiling(
                 *(self.dwords, self.group_channels, self.groups, self.blocks, self._block_bytes),

@@ -1,11 +1,11 @@
-"""Rounding a dynamic layer's input over each sample's own range. For a linear, every row is a sample."""
+"""Rounding a layer's input over each sample's own range, or to a fixed 16-bit grid. A linear's rows are samples."""
 
 import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from fxquant.backends.cpu.codegen import F32, I32, Builder, Value
+from fxquant.backends.cpu.codegen import F32, I8, I16, I32, Builder, Value
 from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
@@ -16,10 +16,14 @@ from fxquant.steps import Layer
 _TASK_ELEMENTS = 16384
 _WIDE = 4
 
-Phase = Literal["measure", "round", "both"]
+Phase = Literal["measure", "round", "both", "fixed"]
+Levels = Literal["bytes", "words", "planes"]
+"""How levels are stored: as uint8; less 32768, as int16; or as one tensor of high bytes and one of low bytes."""
 
 
-def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: Phase) -> None:
+def round_samples(
+    k: Builder, storage: Storage, gained: bool, qmax: int, phase: Phase, levels: Levels
+) -> None:
     """A task is one part of a sample's rows. A sample of several parts takes two launches."""
     x, floats = Stored(k, "x", storage), F32.x(k.lanes)
     rows, columns, parts, part_rows = k.integers("rows columns parts part_rows")
@@ -56,7 +60,7 @@ def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: 
             with k.loop(sample * parts, (sample + 1) * parts) as other:
                 lows.value = k.minimum(lows.value, k.load(F32, k.pointer("ranges") + other * 8))
                 highs.value = k.maximum(highs.value, k.load(F32, k.pointer("ranges") + other * 8 + 4))
-        else:
+        elif phase != "fixed":
             measure(first, end, finite_only=False)
             # Infinity is rare, so the usual pass does not pay for leaving it out.
             with k.when(k.any((highs.value - lows.value).equals(math.inf))):
@@ -67,51 +71,90 @@ def round_samples(k: Builder, storage: Storage, gained: bool, qmax: int, phase: 
             k.store(most, k.pointer("ranges") + task * 8 + 4)
             return
 
-        step, inverse, zero_point = formulas.dynamic_grid(k, least, most, qmax)
+        if phase == "fixed":
+            step, inverse, zero_point, low, high = map(k.real, ("step", "inverse", "zero", "low", "high"))
+        else:
+            step, inverse, zero_point = formulas.dynamic_grid(k, least, most, qmax)
+            low, high = -zero_point, qmax - zero_point
         zero = k.where(zero_point >= 0.0, zero_point, 0.0).to(I32)
         with k.when(part.equals(0)):
-            k.store(zero, k.pointer("grids") + sample * 8)
-            k.store(step, k.pointer("grids") + sample * 8 + 4)
+            for suffix, stored in _as_stored(zero, levels).items():
+                k.store(stored, k.pointer(f"grids{suffix}") + sample * 8)
+                k.store(step, k.pointer(f"grids{suffix}") + sample * 8 + 4)
         with k.loop(first, end) as row:
             for column, vectors, valid in pieces(row):
-                steps = [k.clamp(vector * inverse, -zero_point, qmax - zero_point) for vector in vectors]
+                steps = [k.clamp(vector * inverse, low, high) for vector in vectors]
                 k.flag_nan(sum(steps[1:], steps[0]))
-                rounded = k.target.round_to_bytes(k, steps, zero)
-                k.store_first(rounded, k.pointer("y") + row * columns + column, valid)
+                _store_rounded(k, steps, zero, row * columns + column, valid, levels)
+
+
+def _as_stored(level: Value, levels: Levels) -> dict[str, Value]:
+    """By the suffix of the argument that it goes to."""
+    if levels == "planes":
+        return {"": level & 255, "_high": level >> 8}
+    return {"": level - 32768 if levels == "words" else level}
+
+
+def _store_rounded(
+    k: Builder, steps: list[Value], zero: Value, index: Value, valid: Value | None, levels: Levels
+) -> None:
+    if levels == "bytes":
+        return k.store_first(k.target.round_to_bytes(k, steps, zero), k.pointer("y") + index, valid)
+    # Near 1.5 * 2**23 floats are one apart, so the sum's low 16 bits are those of the rounded number.
+    whole = k.join([(vector + 1.5 * 2**23).view(I32) + zero for vector in steps])
+    element = I16 if levels == "words" else I8
+    for suffix, stored in _as_stored(whole, levels).items():
+        k.store_first(stored.to(element), k.pointer(f"y{suffix}") + index * element.size, valid)
 
 
 class DynamicInput:
-    def __init__(self, layer: Layer, axis: int, resources: Resources) -> None:
+    def __init__(self, layer: Layer, axis: int, resources: Resources, levels: Levels) -> None:
+        self._levels, self._grid = levels, layer.input_grid
         self._name, self._axis, self._qmax = layer.inputs[0], axis, layer.input_qmax
         gain = None if layer.input_gain is None else resources.constants[layer.input_gain].detach()
         self._gain = None if gain is None else resources.constant(gain)
-        self._key = axis, self._qmax, None if gain is None else gain.numpy().tobytes()
+        self._key = axis, self._qmax, self._grid, levels, None if gain is None else gain.numpy().tobytes()
 
-    def plan(self, plan: LaunchPlan) -> dict[str, Any]:
-        """The input arguments of a `Call`. Layers that round one value alike, as Q, K and V do, share them."""
+    def plan(self, plan: LaunchPlan) -> list[dict[str, Any]]:
+        """An algorithm's input arguments; with "planes", those for the high bytes and then for the low ones.
+
+        Layers that round one value alike, as Q, K and V do, share them.
+        """
         key = self._name, self._key
         if key not in plan.shared:
             plan.shared[key] = self._round(plan)
         return plan.shared[key]
 
-    def _round(self, plan: LaunchPlan) -> dict[str, Any]:
+    def _round(self, plan: LaunchPlan) -> list[dict[str, Any]]:
         name, axis, shape = self._name, self._axis, plan.shapes[self._name]
         x, storage = plan.rows(name, axis), plan.storage(name, axis)
         samples, channels, rows = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis:]) // shape[axis]
-        y, grids = plan.companion(name, shape, axis), plan.companion(name, (samples, 8))
+        arguments, sources = plan.operand("x", name, x), []
+        pixel_bytes = channels * (2 if self._levels == "words" else 1)
+        for suffix in ("_high", "") if self._levels == "planes" else ("",):
+            y, grids = plan.companion(name, (samples * rows, pixel_bytes)), plan.companion(name, (samples, 8))
+            arguments |= {f"y{suffix}": y.address, f"grids{suffix}": grids.address}
+            sources.append({"x": y.address, "x_pitch": pixel_bytes, "grids": grids.address, "grid_pitch": 8})
         columns, pitch = channels, x.pitch(axis)
         if axis < -1 and x.is_dense(axis) and self._gain is None and storage != "gained":
             rows, columns, pitch = rows // shape[-1], channels * shape[-1], channels * shape[-1] * x.itemsize
         part_rows = ceil_div(_TASK_ELEMENTS, columns)
         parts = ceil_div(rows, part_rows)
-        arguments = plan.operand("x", name, x)
-        arguments.update(x_pitch=pitch, y=y.address, grids=grids.address)
-        arguments.update(rows=rows, columns=columns, parts=parts, part_rows=part_rows, gain=self._gain)
-        if parts > 1:
-            arguments["ranges"] = plan.temporary((samples, parts, 8)).address
-        for phase in ("measure", "round") if parts > 1 else ("both",):
-            code = plan.resources.routine(round_samples, storage, self._gain is not None, self._qmax, phase)
+        arguments.update(
+            x_pitch=pitch, rows=rows, columns=columns, parts=parts, part_rows=part_rows, gain=self._gain
+        )
+        phases: tuple[Phase, ...] = ("both",)
+        if grid := self._grid:
+            phases, zero = ("fixed",), float(grid.zero_point)
+            arguments.update(step=grid.scale, inverse=1 / grid.scale, zero=zero)
+            arguments.update(low=grid.qmin - zero, high=grid.qmax - zero)
+        elif parts > 1:
+            phases, arguments["ranges"] = ("measure", "round"), plan.temporary((samples, parts, 8)).address
+        for phase in phases:
+            options = storage, self._gain is not None, self._qmax, phase, self._levels
+            code = plan.resources.routine(round_samples, *options)
             plan.launch(code, samples * parts, **arguments)
-            if axis < -1 and phase != "round":  # In a linear, a NaN reaches all that shares its range.
+            # In a linear, a NaN reaches all that shares its range.
+            if axis < -1 and phase in ("measure", "both"):
                 plan.note_measured(name, x)
-        return {"x": y.address, "x_pitch": channels, "grids": grids.address, "grid_pitch": 8}
+        return sources

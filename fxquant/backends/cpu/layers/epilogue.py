@@ -16,7 +16,8 @@ from fxquant.steps import Activation, Layer
 PLACE, GRID_AT = 16, 8
 """Each row of sums has a place: its output pixel (int64, negative for none), then its sample's grid.
 
-A grid is the input's zero point (int32) and its step (float32). Only dynamic layers need them here.
+A grid is the input's zero point (int32) and its step (float32). Only layers that round their own input need
+them here.
 """
 
 
@@ -33,6 +34,8 @@ class Variant(NamedTuple):
     rescales: bool
     saturates: bool
     """The result is in steps from zero and fits int32, so packing does the clamping."""
+    wide: bool
+    """The sums come as float32, with the zero point taken off: those of 16-bit inputs need not fit int32."""
 
     @property
     def prefetches(self) -> bool:
@@ -73,12 +76,14 @@ def epilogue(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
         if variant.dynamic:
             grid = places + row * PLACE + GRID_AT
             input_scale = k.load(F32, grid + 4)
-            total -= coefficient("weight_sums", column).view(I32) * k.load(I32, grid)
+            if not variant.wide:
+                total -= coefficient("weight_sums", column).view(I32) * k.load(I32, grid)
         if size := variant.residual_itemsize:
             start = k.pointer("residual") + channel * size + pixel * k.integer("residual_pitch")
             stored = (F32 if size == 4 else I8).x(k.lanes)
             residual = k.load_first(stored, start + column * stored.size, valid[column]).to(F32, signed=False)
-        return formulas.combine(total.to(F32), epilogues[column], residual, input_scale)
+        total = total.view(F32) if variant.wide else total.to(F32)
+        return formulas.combine(total, epilogues[column], residual, input_scale)
 
     def results_of(row: Value, pixel: Value) -> list[Value]:
         """The activation takes one long vector, so that its parts' instructions alternate and none waits."""
@@ -120,6 +125,12 @@ def _bytes(k: Builder, variant: Variant, results: list[Value]) -> Value:
     return k.target.round_to_bytes(k, results, k.integer("zero_point"))
 
 
+def block_widths(group_channels: int, lanes: int) -> list[tuple[int, bool]]:
+    """The vectors of a whole block and of a group's narrower last one, if any, and whether each is ragged."""
+    whole, rest = divmod(group_channels, BLOCK * lanes)
+    return [(BLOCK, False)] * (whole > 0) + [(ceil_div(rest, lanes), rest % lanes > 0)] * (rest > 0)
+
+
 class EpilogueCode:
     """A layer's epilogue, as variants of `epilogue` and their constant arguments."""
 
@@ -143,15 +154,16 @@ class EpilogueCode:
         largest = largest + (0 if residual is None else 255 * residual.flatten().abs())
         bounded = layer.mode == "static" and residual_itemsize != 4 and bool((largest < 2**30).all())
         in_steps = rounding is not None and not (rescales or rounding.zero_point or epilogue.activation)
-        dynamic, rounds, saturates = layer.mode == "dynamic", rounding is not None, bounded and in_steps
-        self.variant = Variant(epilogue.activation, residual_itemsize, dynamic, rounds, rescales, saturates)
+        output = rounding is not None, rescales, bounded and in_steps
+        self.variant = Variant(
+            epilogue.activation, residual_itemsize, layer.rounds_input, *output, layer.is_wide
+        )
 
     def routines(self, group_channels: int, weight_sums: torch.Tensor) -> list[Binding]:
         """For a whole block and, if that is another, for the last block of a group."""
         resources, lanes = self._resources, self._resources.target.lanes
-        whole, rest = divmod(group_channels, BLOCK * lanes)
-        arguments = {**self.arguments, "last_lanes": rest % lanes}
-        if self.variant.dynamic:
+        arguments = {**self.arguments, "last_lanes": group_channels % lanes}
+        if self.variant.dynamic and not self.variant.wide:
             arguments["weight_sums"] = resources.constant(weight_sums.to(torch.int32))
-        widths = [(BLOCK, False)] * (whole > 0) + [(ceil_div(rest, lanes), rest % lanes > 0)] * (rest > 0)
+        widths = block_widths(group_channels, lanes)
         return [resources.routine(epilogue, self.variant, *width).partial(arguments) for width in widths]

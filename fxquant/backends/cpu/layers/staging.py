@@ -46,11 +46,12 @@ def list_places(k: Builder, first: Value, count: Value, places: Value) -> None:
             set_place(k, places, row + offset, pixel + offset * k.integer("step_w"), grid)
 
 
-def gather_windows(k: Builder, itemsize: int, width: int, short: bool) -> None:
+def gather_windows(k: Builder, itemsize: int, width: int, short: bool, wide: bool) -> None:
     """Writes each window's bytes as one row (im2col), `width` at a time. `short` runs take one such copy.
 
     A run is `span` pixels of `channels` bytes that are adjacent in the input. `runs` lists the (d, h, w) of
-    each within a window. Copies overshoot, into what is written next or into the row's padding.
+    each within a window. Copies overshoot, into what is written next or into the row's padding. A `wide`
+    input is int16 already, and its bytes are copied as they are.
     """
     first, count, channel, rows = k.parameters(I64, I64, I64, PTR)
     channels, span, pitch, x_pitch = k.integers("channels span row_pitch x_pitch")
@@ -60,7 +61,7 @@ def gather_windows(k: Builder, itemsize: int, width: int, short: bool) -> None:
     def copy(destination: Value, source: Value | None, length: Value) -> None:
         def piece(offset: Value | int) -> None:
             stored = zero if source is None else k.load(I8.x(width), source + offset)
-            k.store(as_operand(k, stored, itemsize), destination + offset * itemsize)
+            k.store(stored if wide else as_operand(k, stored, itemsize), destination + offset * itemsize)
 
         if short:
             return piece(0)
@@ -71,7 +72,7 @@ def gather_windows(k: Builder, itemsize: int, width: int, short: bool) -> None:
         _lines(k, first, count) as (row, length, (sample, *position)),
         k.loop(0, k.integer("run_count")) as run,
     ):
-        zero = padding_byte(k, sample).splat(width)
+        zero = grid_of(k, sample).to(I16 if wide else I8).splat(width // (1 + wide)).view(I8)
         d, h, w = (position[axis] * strides[axis] + starts[axis] + runs(3 * run + axis) for axis in range(3))
         line = k.pointer("x") + channel + ((sample * sizes[0] + d) * sizes[1] + h) * sizes[2] * x_pitch
         line_width = k.where(d.within(sizes[0]) & h.within(sizes[1]), sizes[2], 0)

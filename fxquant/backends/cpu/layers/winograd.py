@@ -96,19 +96,24 @@ def _keeps_transformed(filter: Filter, forms: Forms) -> bool:
     return 2 * forms[0].size * forms[1].size * math.prod(filter.weights.shape[:3]) <= _KEPT_TRANSFORMED
 
 
-def best_forms(filter: Filter, batch: int, windows: Triple, target: Target) -> Forms | None:
-    """The exact forms that take the least time at this size, if they clearly beat the direct product."""
+def best_forms(
+    filter: Filter, batch: int, windows: Triple, target: Target, is_wide: bool = False
+) -> Forms | None:
+    """The exact forms that take the least time at this size, if they clearly beat the direct product.
+
+    A 16-bit input takes them twice, once for each of its bytes, and the direct product once.
+    """
     outputs, inputs, depth, *kernel = filter.weights.shape
     plain = filter.groups == 1 and filter.stride == (1, 1, 1) and filter.weights.dtype == torch.int8
     if not plain or not target.word_products or max(kernel) == 1 or (depth > 1 and filter.dilation[0] > 1):
         return None
     vectors, dwords = ceil_div(outputs, target.lanes), depth * ceil_div(inputs, 2)
-    per_vector, to_stage = _DIRECT_COST[product_for(filter, 0, target)]
+    per_vector, to_stage = _DIRECT_COST["words" if is_wide else product_for(filter, 0, target)]
     input_cost, result_cost, weight_cost, read_cost = _TRANSFORM_COSTS[target.byte_products]
     direct = (
         batch * math.prod(windows) * inputs * math.prod(filter.kernel) * (per_vector * vectors + to_stage)
     )
-    best, least = None, 0.95 * direct
+    best, least = None, 0.95 * direct / (1 + is_wide)
     reach = 128 * int(channel_sums(filter.weights, absolute=True).max())
     for size in range(max(kernel) + 1, LARGEST_SIZE + 1):
         high, wide = (form(size - taps + 1 if taps > 1 else 1, taps) for taps in kernel)
