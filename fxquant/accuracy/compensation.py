@@ -25,7 +25,7 @@ def compensate_rounding(refinement: Refinement) -> None:
         rows = over_gain(first.call, gain)
         grid = weight_grid(first.call, first.scheme, rows, input_grid.scale if input_grid else None)
         # A corrected bias takes out the mean's part of the error, but only for data with the same mean.
-        mean_share = 0.05 if correctable_rows(first.call).all() else 1.0
+        mean_share = 0.05 if correctable_rows(first.call, first.scheme.is_wide).all() else 1.0
         covariances = (_damped_covariance(layer.record, gain, mean_share) for layer in calls)
         covariance = functools.reduce(torch.Tensor.add_, covariances)
         if (values := _compensated(rows, grid, first.record, covariance)) is not None:

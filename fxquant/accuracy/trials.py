@@ -58,7 +58,8 @@ class Trial:
         output = self._rounded_input(choice, self._patches * gain, grid) @ (scaled + weight_error).mT
         if choice.input_mean is not None:
             shift = (choice.input_mean.to(gain)[:, None] * gain) @ weight_error.mT
-            output -= shift * correctable_rows(self.layer.call)[self._chosen][:, None]
+            is_wide = choice.wide or self.layer.scheme.is_wide
+            output -= shift * correctable_rows(self.layer.call, is_wide)[self._chosen][:, None]
         return float(((output - self._output).square().mean(1) * self._importance).sum(1).mean())
 
     def clipping_risk(

@@ -44,14 +44,15 @@ def weight_grid(
     return replace(grid, scale=grid.scale.maximum(least))
 
 
-def correctable_rows(call: LayerCall) -> torch.Tensor:
+def correctable_rows(call: LayerCall, is_wide: bool = False) -> torch.Tensor:
     """The output channels whose bias may be corrected, as bools.
 
     A token of zeros, such as padding, must still give zeros where it did: a later norm would blow up the rest.
+    Nor does a layer with 16-bit inputs get a new bias, which would drown the quiet samples that it is there for.
     """
     weight, bias = call.module.weight, call.module.bias
     every = torch.ones(shape_of(call.node)[1 - weight.dim()], dtype=torch.bool, device=weight.device)
-    if weight.dim() > 2 or len(shape_of(call.node)) <= 2:
+    if not is_wide and (weight.dim() > 2 or len(shape_of(call.node)) <= 2):
         return every
     return ~every if bias is None else bias != 0
 
@@ -71,7 +72,8 @@ def reference_layer(
     if values is not None:
         factors = 1.0 if gain is None else per_column(gain.to(rows), rows, groups)
         layer.weight.data = op.weight_from_rows(module, rounded * factors)
-    if choice.input_mean is not None and (correctable := correctable_rows(call)).any():
+    correctable = correctable_rows(call, choice.wide or scheme.is_wide)
+    if choice.input_mean is not None and correctable.any():
         mean = choice.input_mean.to(rows)
         if gain is not None:
             mean = (mean.view(len(gain), -1) * gain.to(rows)[:, None]).view(groups, -1)
