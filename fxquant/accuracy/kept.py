@@ -75,8 +75,9 @@ def kept_suspects(
     error, suspects = error_from(prepared, calls), []
     for slot, layer in shown(layers):
         with _listening([slot.quantizer], lambda watcher, use, result: layer.run(use)):  # noqa: B023
+            macs, mode = layer.description.macs, layer.description.label
             suspects.append(
-                Suspect(slot.name, error(), layer.description.macs, layer.description.mode == "static")
+                Suspect(slot.name, error(), macs, mode == "static", mode in ("static", "dynamic"))
             )
     for name, outcomes in itertools.groupby(weighted_layers(prepared), lambda each: each[0].row_name):
         parts = [(slot, layer) for slot, layer in outcomes if isinstance(layer, Int8Layer)]

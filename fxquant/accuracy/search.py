@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Changes = dict[str, Literal["dynamic", "float"]]
+Changes = dict[str, Literal["dynamic", "int16", "float"]]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,14 @@ class Suspect:
     """The share of the output's power that quantizing this layer alone turns into noise."""
     macs: int
     is_static: bool
+    can_widen: bool = False
+    """Whether it is a conv or a linear that reads 8 bits, and so could read 16."""
+
+    @property
+    def milder_modes(self) -> list[Literal["dynamic", "int16"]]:
+        """What to try before float, fastest first."""
+        modes: list[Literal["dynamic", "int16"]] = ["dynamic"] if self.is_static else []
+        return [*modes, "int16"] if self.can_widen else modes
 
 
 def by_promise(suspects: Sequence[Suspect]) -> list[Suspect]:
@@ -51,6 +59,8 @@ def fewest_changes(ranked: Sequence[Suspect], is_enough: Callable[[Changes], boo
     dearest_first = sorted(ranked[:count], key=lambda suspect: -suspect.macs)
     undo([suspect.name for suspect in dearest_first])
     for suspect in dearest_first:
-        if suspect.name in changes and suspect.is_static and is_enough(changes | {suspect.name: "dynamic"}):
-            changes[suspect.name] = "dynamic"
+        for mode in suspect.milder_modes if suspect.name in changes else ():
+            if is_enough(changes | {suspect.name: mode}):
+                changes[suspect.name] = mode
+                break
     return changes

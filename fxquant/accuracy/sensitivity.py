@@ -49,7 +49,9 @@ def suspects_in(prepared: Model, calls: Iterable[Arguments], shown: Callable[[An
         hook = functools.partial(_quantized, rounding, reference_layer(call, scheme, choice))
         with call.module.register_forward_hook(hook, with_kwargs=True):
             error = measured()
-        suspects.append(Suspect(name_of(call.node), error, facts(call.node).macs, choice.mode == "static"))
+        is_bytes = choice.mode != "weight_only" and not (choice.wide or scheme.is_wide)
+        macs, is_static = facts(call.node).macs, choice.mode == "static" and is_bytes
+        suspects.append(Suspect(name_of(call.node), error, macs, is_static, is_bytes))
     for name, scheme in plan.tables.items():
         if (weighted := call_of(nodes[name], WeightedOp)) and not weighted.op.is_table:
             trial, _ = without_observers(prepared)

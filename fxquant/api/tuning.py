@@ -37,7 +37,7 @@ class Tuned(namedtuple("Tuned", ["model", "mapping"])):
     score: float
     float_score: float
     changes: Changes
-    """The layers that were moved, each with "dynamic" or "float"."""
+    """The layers that were moved, each with "dynamic", "int16" or "float"."""
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -55,7 +55,7 @@ def tune(
     backend: str = "auto",
     progress: bool = True,
 ) -> Tuned:
-    """Quantize, then move few and cheap layers to dynamic or float, until `evaluate` is within `max_drop` of float.
+    """Quantize, then move a few cheap layers to dynamic, int16 or float until `evaluate` is within `max_drop` of float.
 
     Higher is better for `evaluate`, and `max_drop` is in its units. The search starts from `qconfig_mapping`.
     If nothing meets the budget, it warns, and gives the model with the best score.
@@ -111,7 +111,7 @@ def tune(
     if not met:
         warn(
             f"The budget of max_drop={max_drop:g} cannot be met. The result is the best model found: it scores "
-            f"{result.score:g} against float's {float_score:g}, with {len(changes)} layers in float."
+            f"{result.score:g} against float's {float_score:g}, with {len(changes)} layers changed."
         )
     elif changes and list(changes.values()).count("float") == len(suspects):
         warn(f"The budget of max_drop={max_drop:g} cannot be met in int8: every layer had to stay in float.")

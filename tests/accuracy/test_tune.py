@@ -108,3 +108,21 @@ def test_recurrent_layers_and_stacks_are_among_the_suspects(fragile, branches):
 
     result = tune(model, batches, evaluate, 30, progress=False)
     assert result.met and [name.startswith(fragile) for name in result.changes] == [True]
+
+
+@pytest.mark.parametrize("branches", [False, True], ids=["graph", "kept"])
+def test_16_bits_are_preferred_to_float(branches):
+    """One large channel, which the first layer ignores, leaves the others no levels of 256, static or dynamic."""
+    model = net(
+        lambda m, x: m.layers(x.flip(0) if branches and x.sum() > 1e9 else x), layers=mlp(16, 32, 8)
+    )
+    model.layers[0].weight.data[:, 0] = 0
+    batches = [torch.randn(64, 16) + 300 * torch.eye(16)[0] for _ in range(2)]
+    start = fxquant.QConfigMapping().set_global(fxquant.default_per_channel_qconfig)
+
+    def evaluate(candidate):
+        return min(quality(model, candidate, batches[0]), 60)
+
+    result = tune(model, batches, evaluate, 30, qconfig_mapping=start, progress=False)
+    assert result.met and result.changes == {"layers.0": "int16"}
+    assert rows_of(result.model)["layers.0"].mode == "int16"
