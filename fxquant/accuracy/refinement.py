@@ -20,6 +20,7 @@ from fxquant.observers.site import ObserverSite
 from fxquant.ops.layer import LayerCall, layer_call
 from fxquant.passes.numerics.decide import decide_layers
 from fxquant.passes.numerics.decisions import DECIDED, LayerChoice, RoundingChoice
+from fxquant.passes.numerics.few_bits import plan_for_few_bits
 from fxquant.passes.numerics.noise import Channels, channels_of
 from fxquant.passes.numerics.repeated_layers import linked_inputs, repeated_layers, share_means
 from fxquant.passes.numerics.to_reference import without_observers
@@ -37,9 +38,10 @@ class Recorder:
     """Records what a prepared model's layers read, while it is being calibrated."""
 
     def __init__(self, prepared: Model) -> None:
-        self.prepared, self.plan = prepared, PLAN.of(prepared)
+        self.prepared = prepared
         self.plain, self.observers = without_observers(prepared)
         self.nodes = {node.name: node for node in self.plain.graph.nodes}
+        self.plan = plan_for_few_bits(PLAN.of(prepared), self.nodes)
         self.layers: dict[str, RecordedLayer] = {}
         self.sites = {name: self.observers[point.name] for point in self.plan.points for name in point.layers}
         self._hooks: list[tuple[nn.Module, Any]] = []

@@ -35,6 +35,14 @@ class Scheme:
     """Whether `activation` is a fixed grid. Set on a sigmoid, say, it describes that op's output."""
     embeddings_only: bool = False
     """Fractional zero points suit only table lookups. As in torch.ao, other layers then stay in float."""
+    input_gain: tuple[float, ...] = ()
+    """A dynamic layer's gain, where it is known without statistics."""
+    notes: tuple[str, ...] = ()
+    """For reports, where conversion has departed from the QConfig."""
+
+    @property
+    def known_gain(self) -> torch.Tensor | None:
+        return torch.tensor(self.input_gain) if self.input_gain else None
 
     @property
     def is_wide(self) -> bool:

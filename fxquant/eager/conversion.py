@@ -15,7 +15,7 @@ from fxquant.core.torch_private.modules import children_table, parameter_table
 from fxquant.eager import state
 from fxquant.eager.layers.bank import Bank
 from fxquant.eager.layers.finding import candidates_in, ties_in
-from fxquant.eager.layers.heads import for_head
+from fxquant.eager.layers.heads import head_gain, with_few_bits
 from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.layers.marked import SUFFIX, Slot
 from fxquant.eager.layers.rounding import int8_layer, nearest_levels, weighted_gain
@@ -37,6 +37,7 @@ Outcome = tuple[Slot, Int8Layer | str]
 
 def watch_layers(model: nn.Module, mapping: Any, trains: bool) -> None:
     candidates, fingerprint = candidates_in(model, mapping), weights_fingerprint(model)
+    candidates = candidates if trains else with_few_bits(model, candidates)
     schemes = {id(each.scheme): each.scheme for each in candidates}
     if trains:
         schemes = {key: scheme and for_training(scheme) for key, scheme in schemes.items()}
@@ -52,12 +53,12 @@ def quantize_weights(model: nn.Module, mapping: Any, settings: Settings) -> None
     reasons = {}
     # The largest come last, when the others have made room.
     for slots, form, scheme in sorted(
-        candidates_in(model, mapping), key=lambda each: each.slot.weight.numel()
+        with_few_bits(model, candidates_in(model, mapping)), key=lambda each: each.slot.weight.numel()
     ):
         if form is not None:
             made: Int8Layer | str = _SET_TO_FLOAT
             if scheme is not None:
-                scheme, gain = for_head(model, slots[0], form, scheme)
+                gain = head_gain(model, slots[0], form, scheme)
                 made = _uncalibrated(slots[0], form, scheme, settings.backend, gain)
             if isinstance(made, str):
                 reasons[slots[0].name] = made
@@ -149,8 +150,9 @@ def _uncalibrated(
     if scheme.tunable and not form.is_weighted and is_tiny(slot.weight.detach()):
         return TOO_SMALL
     mode = weighted_mode(scheme) if form.is_weighted else "static" if scheme.mode == "auto" else scheme.mode
+    gain = scheme.known_gain if scheme.input_gain else gain
     gain = weighted_gain(slot, form, scheme) if form.is_weighted else gain
-    rounded = nearest_levels(slot, form, scheme, gain)
+    rounded, fields = nearest_levels(slot, form, scheme, gain), {"notes": scheme.notes, **fields}
     return int8_layer(
         slot, form, rounded, backend, {"gain": gain}, mode=mode, input_qmax=scheme.input_qmax, **fields
     )

@@ -10,6 +10,7 @@ from fxquant.core.errors import ConfigError
 from fxquant.core.qparams import WeightQParams
 from fxquant.observers import grids
 from fxquant.observers.base import Factory
+from fxquant.observers.range_search import RangeSearch
 
 
 def weight_qparams(factory: Factory, rows: torch.Tensor, *, transposed: bool = False) -> WeightQParams:
@@ -35,7 +36,8 @@ def weight_qparams(factory: Factory, rows: torch.Tensor, *, transposed: bool = F
     scale, zero_point = observer.calculate_qparams()
     qparams = _signed(scale, zero_point, qmin, qmax, len(rows), getattr(observer, "group_size", None))
     check_qparams(qparams, rows)
-    return replace(qparams, scale=qparams.scale.to(rows), zero_point=qparams.zero_point.to(rows))
+    qparams = replace(qparams, scale=qparams.scale.to(rows), zero_point=qparams.zero_point.to(rows))
+    return factory.improved(qparams, rows) if isinstance(factory, RangeSearch) else qparams
 
 
 def qparams_from_dict(

@@ -102,7 +102,7 @@ class Bank:
                     mode=choice.mode,
                     input=grid,
                     input_qmax=choice.input_qmax(scheme),
-                    notes=tuple(note for note in (choice.reason, refined) if note),
+                    notes=tuple(note for note in (*scheme.notes, choice.reason, refined) if note),
                 ),
             )
 

@@ -63,7 +63,9 @@ def decide_layers(
         elif scheme.tunable and is_tiny(decider.calls[name].module.weight):
             layers[name] = LayerChoice("float", TOO_SMALL)
         else:
-            layers[name] = LayerChoice("dynamic" if scheme.mode == "dynamic" else "weight_only")
+            layers[name] = LayerChoice(
+                "dynamic" if scheme.mode == "dynamic" else "weight_only", None, scheme.known_gain
+            )
     readers = {p.name: [name for name in p.layers if layers[name].mode != "float"] for p in plan.points}
     readers |= {point.name: [] for point in plan.points if point.scheme.mode == "dynamic"}
     quantized = {name: call for name, call in decider.calls.items() if layers[name].mode != "float"}

@@ -16,6 +16,7 @@ from fxquant.ops.embedding import Embedding
 from fxquant.ops.layer import layer_call
 from fxquant.passes.numerics.decide import decide_layers
 from fxquant.passes.numerics.decisions import DECIDED, Decisions
+from fxquant.passes.numerics.few_bits import plan_for_few_bits
 from fxquant.passes.numerics.operands import round_operands
 from fxquant.passes.numerics.quantize_weights import reference_layer
 from fxquant.passes.numerics.weighted import Grids, replace_weighted_calls
@@ -26,8 +27,8 @@ from fxquant.passes.planning.plan import PLAN, Plan
 def to_reference(prepared: Model, keep_float: frozenset[str] = frozenset()) -> Model:
     """`keep_float` holds the graph's names for layers to leave in float."""
     model, sites = without_observers(prepared)
-    plan = PLAN.of(prepared)
     nodes = {node.name: node for node in model.graph.nodes}
+    plan = plan_for_few_bits(PLAN.of(prepared), nodes)
     # The accurate recipe leaves its own choices for the layers.
     decided = DECIDED.pop(model) or decide_layers(plan, nodes, sites, keep_float)
     decisions = decided.with_float_layers(keep_float)
