@@ -18,6 +18,7 @@ from fxquant.program.frame import MATH, Frame
 from fxquant.program.mixing import by_rows
 from fxquant.program.nan_masks import Mask, Reach, any_along
 from fxquant.program.onnx.activations import activated, commutes_with_gain
+from fxquant.program.onnx.nodes import FLOAT
 from fxquant.program.onnx.writer import NO_GAIN, Amounts, StepWriter
 from fxquant.program.program import Step
 from fxquant.program.shapes import broadcast, expect_channels
@@ -306,7 +307,14 @@ class Linear(Layer):
         return w.rank(self.inputs[0]) == 2
 
     def _write_sums(self, w: StepWriter, x: str, rows: Rows, bias: str | None = None) -> str:
-        weight = rows.write_onnx(w, rows.values.T, 1, w.unsigned_weights)
+        if self.is_wide:
+            # Runtimes round the input of a product with a weight that they see is int8, and to 8 bits. This one
+            # they fold into floats as they load it.
+            assert rows.scale is not None
+            whole = w.op("Cast", w.constant(rows.values.T, shared=False), to=FLOAT)
+            weight = w.fenced(w.op("Mul", w.op("Sub", whole, rows.zero_point), rows.scale))
+        else:
+            weight = rows.write_onnx(w, rows.values.T, 1, w.unsigned_weights)
         if w.rank(self.inputs[0]) == 1:  # ONNX Runtime's integer kernels fail on vectors
             return w.op("Reshape", w.op("MatMul", w.op("Unsqueeze", x, [0]), weight), [-1])
         return w.op("MatMul", x, weight) if bias is None else w.op("Gemm", x, weight, bias)

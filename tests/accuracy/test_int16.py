@@ -2,12 +2,16 @@
 
 import copy
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import fxquant
 from fxquant import MinMaxObserver, QConfig, QConfigMapping
+from tests.io.runtimes import openvino_core
+from tests.support.checks import rows_of
+from tests.support.nets import net
 from tests.support.strict import no_fallback  # noqa: F401
 
 WIDE = MinMaxObserver.with_args(dtype=torch.qint32, quant_min=0, quant_max=65535)
@@ -120,3 +124,130 @@ def test_reference_portable_and_native_agree(mapping, tmp_path):
         wanted = fxquant.convert_fx(observed, backend="portable")(x)
         torch.testing.assert_close(native(x), wanted, rtol=0, atol=1e-4, equal_nan=True)
         assert 0 < wanted.isnan().sum() < wanted[0].numel()
+
+
+SPELLINGS = {
+    "int16": MinMaxObserver.with_args(dtype=torch.int16),
+    "uint16, symmetric": MinMaxObserver.with_args(dtype=torch.uint16, qscheme=torch.per_tensor_symmetric),
+    "signed": fxquant.MovingAverageMinMaxObserver.with_args(
+        dtype=torch.qint32, quant_min=-32768, quant_max=32767
+    ),
+    "histogram": fxquant.HistogramObserver.with_args(dtype=torch.qint32, quant_min=0, quant_max=65535),
+    "fixed": fxquant.FixedQParamsObserver.with_args(
+        scale=2**-12, zero_point=0, dtype=torch.qint32, quant_min=-32768, quant_max=32767
+    ),
+    "dynamic": fxquant.PlaceholderObserver.with_args(dtype=torch.uint16, is_dynamic=True),
+}
+
+
+@pytest.mark.parametrize("observer", SPELLINGS.values(), ids=SPELLINGS)
+def test_other_spellings_also_through_json(observer, tmp_path):
+    model = Net().eval()
+    fxquant.save_qconfig_mapping(mapping_of(observer), tmp_path / "mapping.json")
+    assert quiet_sqnr(converted(model, fxquant.load_qconfig_mapping(tmp_path / "mapping.json")), model) > 30
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["MinMaxObserver", "HistogramObserver"])
+def test_observers_of_torch_ao(name):
+    ao, model = pytest.importorskip("torch.ao.quantization"), Net().eval()
+    observer = getattr(ao, name).with_args(dtype=torch.qint32, quant_min=-32768, quant_max=32767)
+    mapping = ao.QConfigMapping().set_global(ao.QConfig(observer, ao.default_per_channel_weight_observer))
+    assert quiet_sqnr(converted(model, mapping), model) > 30
+
+
+@pytest.mark.parametrize(
+    ("qconfig", "message"),
+    [
+        (QConfig(MinMaxObserver.with_args(dtype=torch.qint32), WEIGHT), "quant_max=65535"),
+        (QConfig(WIDE, WIDE), "8 bits of a weight"),
+    ],
+)
+def test_what_is_too_wide_is_refused(qconfig, message):
+    with pytest.raises(fxquant.FxQuantError, match=message):
+        prepared(Net().eval(), QConfigMapping().set_global(qconfig))
+
+
+@pytest.mark.parametrize("name", MAPPINGS)
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_training(name, keeps_class):
+    fake = fxquant.FakeQuantize.with_args(dtype=torch.qint32, quant_min=-32768, quant_max=32767)
+    qconfig = QConfig(fake, fxquant.default_per_channel_weight_fake_quant)
+    model, mapping = Net(), QConfigMapping().set_global(qconfig) if name == "static" else MAPPINGS[name]
+    if keeps_class:
+        trained = fxquant.prepare_qat(model, qconfig_mapping=mapping)
+    else:
+        trained = fxquant.prepare_qat_fx(model, mapping, (loud()[0],))
+    for batch in loud():
+        trained(batch).square().mean().backward()
+    assert all(parameter.grad.any() for parameter in trained.parameters())
+    quantized = (fxquant.convert if keeps_class else fxquant.convert_fx)(trained.eval())
+    assert layer_modes(quantized) == ["int16"] * 4
+    assert quiet_sqnr(quantized, model) > 30 and quiet_sqnr(quantized, trained) > 45
+
+
+@pytest.mark.parametrize(
+    "wide", [QConfig(WIDE, WEIGHT), fxquant.get_default_qconfig(mode="int16")], ids=MAPPINGS
+)
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_one_value_for_8_and_for_16_bits(wide, keeps_class):
+    def forward(m, x):
+        x = m.first(x).relu()
+        return m.coarse(x), m.fine(x)
+
+    model = net(forward, **{name: nn.Conv1d(16, 16, 3) for name in ("first", "coarse", "fine")}).eval()
+    mapping = fxquant.get_default_qconfig_mapping(mode="static").set_module_name("fine", wide)
+    quantized, x = converted(model, mapping, keeps_class), loud()[0] / 2
+    with torch.no_grad():
+        assert min(map(sqnr, quantized(x), model(x))) > 25
+    assert [rows_of(quantized)[name].mode for name in ("coarse", "fine")] == ["static", "int16"]
+
+
+@each_mapping
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_observer_state_resumes(mapping, keeps_class, tmp_path):
+    model, x = Net().eval(), fading()
+    for layer in (model.conv, model.depthwise):  # so that their statistics matter in either mode
+        layer.bias = nn.Parameter(torch.randn(32))
+    first, second = prepared(model, mapping, keeps_class), prepared(model, mapping, keeps_class, list)
+    fxquant.save_observer_state(first, tmp_path / "state.safetensors")
+    fxquant.load_observer_state(second, tmp_path / "state.safetensors")
+    convert = fxquant.convert if keeps_class else fxquant.convert_fx
+    with torch.no_grad():
+        assert torch.equal(convert(first)(x), convert(second)(x))
+
+
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_the_mode_needs_no_calibration_and_rounds_no_recurrent_input(keeps_class):
+    model = net(lambda m, x: m.rnn(m.net(x))[0], net=Net(), rnn=nn.GRU(16, 16, bias=False)).eval()
+    observed = prepared(model, MAPPINGS["dynamic"], keeps_class, list)
+    quantized = (fxquant.convert if keeps_class else fxquant.convert_fx)(observed)
+    assert quiet_sqnr(quantized, model) > 30
+    assert {row.mode for name, row in rows_of(quantized).items() if name.startswith("rnn")} == {"weight_only"}
+
+
+@pytest.mark.parametrize("recipe", ["default", "accurate"])
+def test_quantize_and_the_reports(recipe, tmp_path):
+    model = Net().eval()
+    quantized = fxquant.quantize(model, loud(), mode="int16", recipe=recipe, progress=False)
+    assert quiet_sqnr(quantized, model) > 30 and fxquant.summary(quantized).int8_share == 1
+    rows = fxquant.compare(model, quantized, loud()).rows
+    assert [row.mode for row in rows if row.name in ("conv", "linear")] == ["int16"] * 2
+
+
+@each_mapping
+def test_onnx_runtimes_keep_16_bits_with_their_default_settings(mapping, tmp_path):
+    """One large channel leaves the others nothing if a runtime rounds a row to 8 bits."""
+    model, path = (
+        nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 32)).eval(),
+        tmp_path / "net.onnx",
+    )
+    model[0].weight.data[:, 0] = 0
+    x = torch.randn(8, 5, 128) + 200 * torch.eye(128)[0]
+    fxquant.export_onnx(fxquant.quantize(model, [x], mapping, progress=False), (x,), path)
+    assert path.stat().st_size < 2 * sum(parameter.numel() for parameter in model.parameters())
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert sqnr(torch.as_tensor(y), model(x).detach()) > 35
+    compiled = openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert sqnr(torch.as_tensor(compiled([x.numpy()])[0]), model(x).detach()) > 35

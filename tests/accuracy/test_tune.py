@@ -113,9 +113,7 @@ def test_recurrent_layers_and_stacks_are_among_the_suspects(fragile, branches):
 @pytest.mark.parametrize("branches", [False, True], ids=["graph", "kept"])
 def test_16_bits_are_preferred_to_float(branches):
     """One large channel, which the first layer ignores, leaves the others no levels of 256, static or dynamic."""
-    model = net(
-        lambda m, x: m.layers(x.flip(0) if branches and x.sum() > 1e9 else x), layers=mlp(16, 32, 8)
-    )
+    model = net(lambda m, x: m.layers(x.flip(0) if branches and x.sum() > 1e9 else x), layers=mlp(16, 32, 8))
     model.layers[0].weight.data[:, 0] = 0
     batches = [torch.randn(64, 16) + 300 * torch.eye(16)[0] for _ in range(2)]
     start = fxquant.QConfigMapping().set_global(fxquant.default_per_channel_qconfig)

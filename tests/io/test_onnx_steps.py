@@ -161,7 +161,7 @@ def test_steps(make):
 
 
 @pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
-@pytest.mark.parametrize("mode", ["static", "dynamic", "float"])
+@pytest.mark.parametrize("mode", ["static", "dynamic", "int16", "static16", "float"])
 def test_layers(make, mode):
     for seed in range(15 * ROUNDS):
         rng = seeded(seed)
@@ -176,7 +176,7 @@ def test_steps_in_openvino(make):
 
 
 @pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
-@pytest.mark.parametrize("mode", ["static", "dynamic", "float"])
+@pytest.mark.parametrize("mode", ["static", "dynamic", "int16", "static16", "float"])
 def test_layers_in_openvino(make, mode):
     for seed in range(6 * ROUNDS):
         rng = seeded(seed)

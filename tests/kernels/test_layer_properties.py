@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fxquant.backends.cpu.segment import NativeSegment
 from fxquant.core.layouts import from_rows, pack_int4
+from fxquant.core.qparams import ActivationQParams
 from fxquant.program.program import Program
 from fxquant.steps import Conv, ConvTranspose, Linear, Weight
 from tests.kernels.harness import CHANNELS, UNNAMED, Case, check, image, pick_activation, seeded
@@ -67,19 +68,31 @@ def layer_case(rng, kind, mode, x, weight, constants, outputs, linear_part, **ge
     bias, gain, qmax = torch.zeros(outputs), torch.ones(x.shape[-rank - 1]), 255
     if rng.random() < 0.8:
         bias = constants["b"] = torch.randn(outputs)
-    if mode == "dynamic" and rng.random() < 0.3:
+    rounds_input, grid = mode in ("dynamic", "int16", "static16"), None
+    if rounds_input and rng.random() < 0.3:
         gain = constants["g"] = torch.rand_like(gain) + 0.5
     bias, gain = (v.double().reshape(-1, *(1,) * rank) for v in (bias, gain))
-    if mode == "dynamic":
-        qmax = rng.choice([255, 255, 127])
+    if mode in ("dynamic", "int16"):
+        mode, qmax = "dynamic", rng.choice([255, 255, 127] if mode == "dynamic" else [65535, 65535, 1023])
         x = on_own_grid(x, tuple(range(-rank - 1, 0)), qmax, gain)
+    if mode == "static16":
+        grid = rng.choice([ActivationQParams(4e-4, 30000, 0, 65535), ActivationQParams(0.01, 1500, 1, 4095)])
+        limits = grid.qmin - grid.zero_point, grid.qmax - grid.zero_point
+        x = ((x * gain / grid.scale).round().clamp(*limits) * grid.scale / gain).float()
     inputs = [x]
     if rng.random() < 0.35:
         shape = linear_part(x.double()).shape
         inputs.append(torch.randn([n if rng.random() < 0.93 else 1 for n in shape]))
     names = {"bias": "b" if "b" in constants else None, "input_gain": "g" if "g" in constants else None}
     step = kind(
-        **UNNAMED, **names, **geometry, mode=mode, weight=weight, activation=activation, input_qmax=qmax
+        **UNNAMED,
+        **names,
+        **geometry,
+        mode=mode,
+        weight=weight,
+        activation=activation,
+        input_qmax=qmax,
+        input_grid=grid,
     )
     return Case(
         step,
@@ -88,7 +101,7 @@ def layer_case(rng, kind, mode, x, weight, constants, outputs, linear_part, **ge
         constants,
         channel_axis=-rank - 1,
         first_format="plain" if mode == "static" else "any",
-        float_inputs=(0,) if mode == "dynamic" else (),
+        float_inputs=(0,) if rounds_input else (),
         exact=mode != "float",
     )
 
@@ -164,7 +177,9 @@ def linear_case(rng, mode):
 
 
 @pytest.mark.parametrize("make", [conv_case, transposed_case, linear_case])
-@pytest.mark.parametrize(("mode", "count"), [("static", 25), ("dynamic", 6), ("float", 14)])
+@pytest.mark.parametrize(
+    ("mode", "count"), [("static", 25), ("dynamic", 6), ("int16", 3), ("static16", 3), ("float", 14)]
+)
 def test_layers_match_exact_arithmetic(make, mode, count, seeds):
     for seed in seeds(count):
         rng = seeded(seed)

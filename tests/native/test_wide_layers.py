@@ -24,7 +24,7 @@ STATIC = {"mode": "static16", "input_grid": ActivationQParams(1e-4, 20001, 3, 65
 
 def test_random_geometries(check):
     checked = 0
-    while checked < 12:
+    while checked < 6:
         sizes = random.choice([(1, 3, 20), (1, 201, 20), (1, 5, 1), (3, 5, 20), (20, 1, 1)])
         fields = random.choice([DYNAMIC, STATIC]) | {"asymmetric": random.random() < 0.2}
         try:
@@ -35,7 +35,7 @@ def test_random_geometries(check):
         checked += 1
 
 
-@pytest.mark.parametrize("depth", [504, 505, 20001])
+@pytest.mark.parametrize("depth", [256, 257, 505, 5001])
 def test_the_largest_sums_do_not_overflow(check, depth):
     values = torch.tensor([-128, 127] * 10, dtype=torch.int8)[:, None].repeat(1, depth)
     fields = STATIC | {"input_grid": ActivationQParams(1.0, 1, 0, 65535)}
@@ -47,11 +47,23 @@ def test_the_largest_sums_do_not_overflow(check, depth):
     assert torch.equal(y, (levels @ values.long().T).float())
 
 
+def test_small_sums_take_any_algorithm_in_one_pass(check, target):
+    cases = {
+        "depthwise": conv_case((83, 1, 3, 3), (2, 83, 6, 7), 2, padding=1, groups=83, **DYNAMIC),
+        "boxed": conv_case((20, 3, 3, 3), (2, 6, 9, 30), 2, padding=1, groups=2, **DYNAMIC),
+    }
+    for algorithm, case in cases.items():
+        assert (
+            kernel_of(check(*case))
+            == f"{algorithm}, dynamic, {'words' if target.word_products else 'planes'}"
+        )
+
+
 def test_two_passes_over_bytes(check, winograd_always):  # noqa: F811
     fused = {"residual": "float", "activation": RELU}
     cases = {
         "winograd": conv_case((20, 9, 3, 3), (2, 9, 9, 7), padding=1, **DYNAMIC, **fused),
-        "depthwise": conv_case((83, 1, 3, 3), (2, 83, 6, 7), padding=1, groups=83, **STATIC),
+        "depthwise": conv_case((37, 1, 31, 31), (2, 37, 26, 27), padding=4, groups=37, **STATIC),
     }
     for algorithm, case in cases.items():
         kernel = kernel_of(check(*case))

@@ -16,7 +16,7 @@ from fxquant.backends.cpu.layers.boxed import Boxed
 from fxquant.backends.cpu.layers.depthwise import Depthwise
 from fxquant.backends.cpu.layers.direct import Direct
 from fxquant.backends.cpu.layers.dynamic import DynamicInput, Levels
-from fxquant.backends.cpu.layers.epilogue import EpilogueCode
+from fxquant.backends.cpu.layers.epilogue import EpilogueCode, Variant
 from fxquant.backends.cpu.layers.merging import merged, pixels_to_merge
 from fxquant.backends.cpu.layers.planes import Planes
 from fxquant.backends.cpu.layers.problem import Filter, Sizes, Triple, sizes_of, triple
@@ -24,6 +24,7 @@ from fxquant.backends.cpu.layers.winograd import Winograd, best_forms
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
+from fxquant.core.qparams import WORD_MAX
 from fxquant.program.formats import Constants
 from fxquant.program.program import Program
 from fxquant.program.sizes import Shape
@@ -74,37 +75,41 @@ class LayerKernel(BaseLayerKernel):
         if self._pixels > 1:
             filters = merged(filters, self._pixels)
         largest_sums = 255 * problem.channel_sums(weights, absolute=True)
-        epilogue_code = EpilogueCode(self.step, self.resources, largest_sums, self._pixels)
         output = (*output[:2], ceil_div(output[2], self._pixels))
-        windows = [sizes_of(batch, output, output, (0, 0, 0), f.placement).windows for f in filters]
-        shaped = list(zip(filters, windows, strict=True))
+        shaped = [(f, sizes_of(batch, output, output, (0, 0, 0), f.placement).windows) for f in filters]
+        # A sum of 16-bit inputs that ends within int32 is exact, however it wraps around on the way.
+        is_large = self.step.is_wide and bool(largest_sums.max() * (WORD_MAX // 255) >= 2**31)
         if self.step.is_wide:
-            in_planes = all(self._suits_planes(filter, batch, own) for filter, own in shaped)
+            in_planes = all(self._suits_planes(filter, batch, own, is_large) for filter, own in shaped)
             self._levels = "planes" if in_planes else "words"
         if self.step.rounds_input:
             self._dynamic = DynamicInput(self.step, self.axis, self.resources, self._levels)
-        algorithms = [self._choose(filter, epilogue_code, batch, own) for filter, own in shaped]
+        float_sums = is_large or self._levels == "planes"
+        epilogue_code = EpilogueCode(self.step, self.resources, largest_sums, self._pixels, float_sums)
+        algorithms = [self._choose(filter, epilogue_code.variant, batch, own) for filter, own in shaped]
         self._planes = [Planes(algorithm) for algorithm in algorithms if self._levels == "planes"]
         self._routines = [(a, epilogue_code.routines(a.group_channels, a.weight_sums)) for a in algorithms]
         self.name = algorithms[0].name + ", dynamic" * (self.step.mode == "dynamic")
         self.name += "" if self._levels == "bytes" else f", {self._levels}"
 
-    def _suits_planes(self, filter: Filter, batch: int, windows: Triple) -> bool:
-        """Whether two passes over bytes are faster than one direct product of int16."""
+    def _suits_planes(self, filter: Filter, batch: int, windows: Triple, is_large: bool) -> bool:
+        """Whether two passes over bytes are faster than one over int16."""
         target = self.resources.target
-        is_special = Depthwise.takes(filter) or best_forms(filter, batch, windows, target, is_wide=True)
-        return bool(is_special) or not target.word_products
+        if not target.word_products or (is_large and Depthwise.takes(filter)):
+            return True
+        return best_forms(filter, batch, windows, target, is_wide=True) is not None
 
-    def _choose(self, filter: Filter, epilogue_code: EpilogueCode, batch: int, windows: Triple) -> Algorithm:
-        if self._levels == "words":
-            return Direct(filter, self.resources, None, epilogue_code.variant.prefetches, is_wide=True)
+    def _choose(self, filter: Filter, epilogue: Variant, batch: int, windows: Triple) -> Algorithm:
+        resources, zero_point, is_wide = self.resources, self._zero_point, self._levels == "words"
+        if is_wide and epilogue.float_sums:
+            return Direct(filter, resources, zero_point, epilogue, is_wide)
         if Depthwise.takes(filter):
-            return Depthwise(filter, self.resources, self._zero_point, windows)
-        if forms := best_forms(filter, batch, windows, self.resources.target):
-            return Winograd(filter, self.resources, self._zero_point, forms)
-        if Boxed.takes(filter, windows, self.resources.target):
-            return Boxed(filter, self.resources, self._zero_point)
-        return Direct(filter, self.resources, self._zero_point, epilogue_code.variant.prefetches)
+            return Depthwise(filter, resources, zero_point, windows, is_wide)
+        if not is_wide and (forms := best_forms(filter, batch, windows, resources.target)):
+            return Winograd(filter, resources, zero_point, forms)
+        if Boxed.takes(filter, windows, resources.target, is_wide):
+            return Boxed(filter, resources, zero_point, is_wide)
+        return Direct(filter, resources, zero_point, epilogue, is_wide)
 
     def plan(self, plan: LaunchPlan) -> None:
         step, axis = self.step, self.axis

@@ -60,11 +60,11 @@ class Algorithm:
         return {name: min(vectors, widest), f"{name}_last": (vectors - 1) % widest + 1}
 
     def for_panels(
-        self, name: str, generator: Generator, option: Hashable, **arguments: Any
+        self, name: str, generator: Generator, *options: Hashable, **arguments: Any
     ) -> dict[str, Words]:
         """A routine for a whole panel, and as `<name>_last` for the narrower one that may end a group."""
         routine, widths = self.resources.routine, self.panel_widths(name)
-        return {role: routine(generator, width, option).bind(arguments) for role, width in widths.items()}
+        return {role: routine(generator, width, *options).bind(arguments) for role, width in widths.items()}
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
         """`arguments`, which may be changed, holds those of `sizes`, the routines `epilogue` and `epilogue_last`,

@@ -24,7 +24,7 @@ from fxquant.backends.cpu.layers.problem import (
     output_plane,
     per_axis,
 )
-from fxquant.backends.cpu.layers.staging import as_operand, padding_byte
+from fxquant.backends.cpu.layers.staging import as_operand, padding_bytes
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -37,11 +37,14 @@ _ROWS_AT_ONCE = 48
 _MOST_UNROLLED, _MOST_INPUTS = 12, 128
 
 
-def stage_line(k: Builder, itemsize: int, width: int, adjacent: bool) -> None:
-    """Writes `count` pixels, of which those from `begin` to `end` are read from `source` on."""
+def stage_line(k: Builder, itemsize: int, width: int, adjacent: bool, wide: bool) -> None:
+    """Writes `count` pixels, of which those from `begin` to `end` are read from `source` on.
+
+    A `wide` input is int16 already, and is copied as bytes.
+    """
     line, count, source, begin, end, sample = k.parameters(PTR, I64, PTR, I64, I64, I64)
     channels, x_pitch = k.integers("channels x_pitch")
-    zero = padding_byte(k, sample).splat(width)
+    zero = padding_bytes(k, sample, width, wide)
 
     def copy(pixel: Value | int, length: Value, present: bool, at_least_once: bool = False) -> None:
         with k.loop(0, length, width, at_least_once) as offset:
@@ -110,12 +113,12 @@ class Boxed(Algorithm):
     name = "boxed"
 
     @staticmethod
-    def takes(filter: Filter, windows: Triple, target: Target) -> bool:
+    def takes(filter: Filter, windows: Triple, target: Target, is_wide: bool = False) -> bool:
         outputs, inputs, _, height, width = filter.weights.shape
         if height * width == 1 or filter.weights.dtype != torch.int8:
             return False
         vectors = ceil_div(outputs // filter.groups, target.lanes)
-        most = BLOCK if target.byte_products else 3 if filter.groups > 1 else 2
+        most = BLOCK if target.byte_products and not is_wide else 3 if filter.groups > 1 else 2
         if inputs > _MOST_INPUTS or (inputs > 4 and vectors > most):
             return False
         # The dropped windows must cost less than copying all of them would, which is dear for short runs.
@@ -123,10 +126,10 @@ class Boxed(Algorithm):
         kept_per_dropped = 3 if filter.groups > 1 or inputs <= 4 else 4 * vectors
         return kept_per_dropped * dropped <= min(windows[2], _MOST_COLUMNS)
 
-    def __init__(self, filter: Filter, resources: Resources, zero_point: int | None) -> None:
+    def __init__(self, filter: Filter, resources: Resources, zero_point: int | None, is_wide: bool) -> None:
         super().__init__(filter, resources)
         target = self.target
-        self.itemsize = 1 if target.byte_products else 2
+        self.is_wide, self.itemsize = is_wide, 1 if target.byte_products and not is_wide else 2
         weights, self.groups = joined_groups(filter, target.lanes)
         self.group_channels, self.channels = len(weights) // self.groups, weights.shape[1]
         self.stride, (planes, height, width), gaps = filter.stride[1:], filter.kernel, filter.dilation[1:]
@@ -149,7 +152,10 @@ class Boxed(Algorithm):
         self.pitch = self.stride[1] * self.channels * self.itemsize
         self.arguments |= self.panel_arguments(packed, self.groups, zero_point, self.itemsize)
         dwords = len(self.pieces) * self.unrolled
-        self.arguments.update(channels=self.channels, dwords=dwords, pitch=self.pitch, reach=self.reach[0])
+        self._pixel_bytes = self.channels * (1 + is_wide)
+        self.arguments.update(
+            channels=self._pixel_bytes, dwords=dwords, pitch=self.pitch, reach=self.reach[0]
+        )
         self._routine = resources.routine(boxed).partial(self.arguments)
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
@@ -170,12 +176,13 @@ class Boxed(Algorithm):
         )
         offsets = [line * line_stride + plane * plane_stride + within for line, plane, within in self.pieces]
         listed = {"pitch": self.pitch, "offsets": offsets, "pieces": len(offsets)}
-        arguments |= self.for_panels("multiply", multiply_listed, self.unrolled, **listed)
-        adjacent = arguments["x_pitch"] == self.channels
-        at_once = max(vector // self.itemsize if adjacent or self.channels > 16 else 16 // self.itemsize, 8)
-        stage = self.resources.routine(stage_line, self.itemsize, at_once, adjacent)
+        product = "bytes" if self.itemsize == 1 else "words"
+        arguments |= self.for_panels("multiply", multiply_listed, self.unrolled, product, **listed)
+        adjacent, growth = arguments["x_pitch"] == self._pixel_bytes, 1 if self.is_wide else self.itemsize
+        at_once = max(vector // growth if adjacent or self._pixel_bytes > 16 else 16 // growth, 8)
+        stage = self.resources.routine(stage_line, growth, at_once, adjacent, self.is_wide)
         row_bands = ceil_div(height, rows)
         arguments.update(layout, rows=rows, columns=columns, row_bands=row_bands, column_bands=column_bands)
         arguments.update(per_line=per_line, line_stride=line_stride, plane_stride=plane_stride)
-        arguments["stage_line"] = stage.bind(arguments | {"channels": self.channels})
+        arguments["stage_line"] = stage.bind(arguments | {"channels": self._pixel_bytes})
         plan.add(self._routine.bind(arguments), others * row_bands, layout["scratch"])

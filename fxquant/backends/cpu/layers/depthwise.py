@@ -22,7 +22,7 @@ from fxquant.backends.cpu.layers.problem import (
     output_plane,
     per_axis,
 )
-from fxquant.backends.cpu.layers.staging import operand_shift, padding_byte
+from fxquant.backends.cpu.layers.staging import operand_shift, padding_bytes
 from fxquant.backends.cpu.memory import ceil_div, round_up
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
@@ -44,6 +44,8 @@ class Shape(NamedTuple):
     dilation: int
     tile: int
     itemsize: int
+    """Of the product's operands."""
+    input_size: int
 
     @property
     def columns(self) -> list[int]:
@@ -52,9 +54,9 @@ class Shape(NamedTuple):
         return sorted({window * self.stride + tap * self.dilation for window in windows for tap in taps})
 
 
-def _best_shape(filter: Filter, windows: Triple, target: Target) -> Shape:
+def _best_shape(filter: Filter, windows: Triple, target: Target, input_size: int) -> Shape:
     """Long runs share more of their operands, but their weights must stay in registers beside the tile's sums."""
-    (depth, height, width), itemsize = filter.kernel, 1 if target.byte_products else 2
+    (depth, height, width), itemsize = filter.kernel, input_size if target.byte_products else 2
     tile = min((7, 8), key=lambda tile: round_up(windows[2], tile))
 
     def instructions(shape: Shape) -> int:
@@ -64,13 +66,19 @@ def _best_shape(filter: Filter, windows: Triple, target: Target) -> Shape:
 
     # The tiles of matrix products fill three quarters of the registers: 12 of 16, or 24 of 32.
     longest = target.tile_rows[-1] * len(target.tile_rows) - 7
+    along_w = filter.stride[2], filter.dilation[2]
     shapes = (
-        Shape(
-            depth * height * ceil_div(width, taps), taps, filter.stride[2], filter.dilation[2], tile, itemsize
-        )
+        Shape(depth * height * ceil_div(width, taps), taps, *along_w, tile, itemsize, input_size)
         for taps in range(min(width, longest), 0, -1)
     )
     return min(shapes, key=instructions)
+
+
+def _interleave(k: Builder, pointers: list[Value], shape: Shape) -> Value:
+    if shape.input_size == 1:
+        return k.target.interleave(k, pointers, shape.itemsize)
+    low, *high = (k.load(I16.x(k.lanes), pointer).to(I32, signed=False) for pointer in pointers)
+    return low | high[0] << 16 if high else low
 
 
 def sum_line(k: Builder, shape: Shape) -> None:
@@ -78,11 +86,11 @@ def sum_line(k: Builder, shape: Shape) -> None:
     line, count, vectors, weights, initial, sums = k.parameters(PTR, I64, I64, PTR, PTR, PTR)
     depth, offsets = 4 // shape.itemsize, k.table("run_offsets")
     vector, operand = I32.x(k.lanes), (I8 if shape.itemsize == 1 else I16).x(depth * k.lanes)
-    pixel_bytes, group_bytes = BLOCK * k.lanes, shape.width * vector.size
+    pixel_bytes, group_bytes = BLOCK * k.lanes * shape.input_size, shape.width * vector.size
     windows, taps = range(shape.tile), range(shape.width)
 
     with k.loop(0, vectors) as column, k.loop(0, count, shape.tile) as first:
-        corner = line + first * (shape.stride * pixel_bytes) + column * k.lanes
+        corner = line + first * (shape.stride * pixel_bytes) + column * (k.lanes * shape.input_size)
         own = weights + column * (ceil_div(shape.runs, depth) * group_bytes)
         totals = [k.variable(k.load(vector, initial + column * vector.size)) for _ in windows]
 
@@ -91,7 +99,7 @@ def sum_line(k: Builder, shape: Shape) -> None:
             factors = [k.load(operand, own + group * group_bytes + tap * vector.size) for tap in taps]
             for position in shape.columns:
                 pointers = [start + position * pixel_bytes for start in starts]
-                inputs = k.target.interleave(k, pointers, shape.itemsize).view(operand)
+                inputs = _interleave(k, pointers, shape).view(operand)
                 for window, total in enumerate(totals):
                     tap, between = divmod(position - window * shape.stride, shape.dilation)
                     if tap in taps and not between:
@@ -107,18 +115,24 @@ def sum_line(k: Builder, shape: Shape) -> None:
 
 
 def _stage_box(
-    k: Builder, sample: Value, channel: Value, d: Value, corner: list[Value], extent: list[Value], box: Value
+    k: Builder,
+    sample: Value,
+    channel: Value,
+    d: Value,
+    corner: list[Value],
+    extent: list[Value],
+    box: Value,
+    input_size: int,
 ) -> None:
     """Copies one block of channels of a rectangle of the input at depth `d`, with its padding."""
-    pixel, x_pitch = I8.x(BLOCK * k.lanes), k.integer("x_pitch")
+    pixel, x_pitch = I8.x(BLOCK * k.lanes * input_size), k.integer("x_pitch")
     depth, height, width = per_axis(k, "input")
-    flip = -operand_shift(k.target, 1)
-    zero = padding_byte(k, sample).splat(pixel.lanes) ^ flip
+    flip = -operand_shift(k.target, input_size)
+    zero = padding_bytes(k, sample, pixel.lanes, input_size == 2) ^ flip
     with k.loop(0, extent[0]) as row:
         h, line = corner[0] + row, box + row * k.integer("line_stride")
-        source = (
-            k.pointer("x") + channel + (((sample * depth + d) * height + h) * width + corner[1]) * x_pitch
-        )
+        first = ((sample * depth + d) * height + h) * width + corner[1]
+        source = k.pointer("x") + channel * input_size + first * x_pitch
         begin = k.clamp(-corner[1], 0, extent[1])
         end = k.where(d.within(depth) & h.within(height), k.clamp(width - corner[1], begin, extent[1]), begin)
         for start, stop, present in ((0, begin, False), (begin, end, True), (end, extent[1], False)):
@@ -127,7 +141,7 @@ def _stage_box(
                 k.store(k.pinned(stored), line + column * pixel.size)
 
 
-def depthwise(k: Builder) -> None:
+def depthwise(k: Builder, input_size: int) -> None:
     """A task is one block of channels for a rectangle of windows, at one depth."""
     box, places, sums = scratch_parts(k, "box places sums")
     channels, block, extents = k.integer("channels"), BLOCK * k.lanes, k.integers("rows columns")
@@ -141,7 +155,7 @@ def depthwise(k: Builder) -> None:
         extent = [(counts[axis] - 1) * stride[axis] + (kernel[axis] - 1) * gap[axis] + 1 for axis in (0, 1)]
         with k.loop(0, k.integer("kernel_d"), at_least_once=True) as tap:
             plane = box + tap * k.integer("plane_stride")
-            _stage_box(k, sample, channel, input_depth(k, d, tap), corner, extent, plane)
+            _stage_box(k, sample, channel, input_depth(k, d, tap), corner, extent, plane, input_size)
 
         vectors = k.minimum((channels - channel + k.lanes - 1) // k.lanes, BLOCK)
         weights = k.pointer("weights") + channel * k.integer("channel_bytes")
@@ -169,9 +183,11 @@ class Depthwise(Algorithm):
         outputs, inputs = filter.weights.shape[:2]
         return inputs == 1 and outputs == filter.groups > 1 and filter.weights.dtype == torch.int8
 
-    def __init__(self, filter: Filter, resources: Resources, zero_point: int | None, windows: Triple) -> None:
+    def __init__(
+        self, filter: Filter, resources: Resources, zero_point: int | None, windows: Triple, is_wide: bool
+    ) -> None:
         super().__init__(filter, resources)
-        shape = self.shape = _best_shape(filter, windows, self.target)
+        shape = self.shape = _best_shape(filter, windows, self.target, 1 + is_wide)
         lanes, itemsize, depth = self.target.lanes, shape.itemsize, 4 // shape.itemsize
         self.kernel, self.stride, self.gap = filter.kernel, filter.stride[1], filter.dilation[1]
         self.blocks = ceil_div(self.group_channels, block_channels(self.target))
@@ -179,7 +195,7 @@ class Depthwise(Algorithm):
         runs = F.pad(runs, (0, 0, 0, -shape.runs % depth, 0, -self.group_channels % lanes))
         packed = runs.reshape(len(runs) // lanes, lanes, -1, depth, shape.width).permute(0, 2, 4, 1, 3)
         self._runs = [
-            (d, h * self.gap, w * shape.dilation * block_channels(self.target))
+            (d, h * self.gap, w * shape.dilation * block_channels(self.target) * shape.input_size)
             for d in range(self.kernel[0])
             for h in range(self.kernel[1])
             for w in range(0, self.kernel[2], shape.width)
@@ -192,7 +208,7 @@ class Depthwise(Algorithm):
             "channels": self.group_channels,
             "blocks": self.blocks,
         }
-        self._routine = resources.routine(depthwise).partial(self.arguments)
+        self._routine = resources.routine(depthwise, shape.input_size).partial(self.arguments)
         self._sum_line = resources.routine(sum_line, self.shape)
 
     def plan(self, plan: LaunchPlan, sizes: Sizes, arguments: dict[str, Any]) -> None:
@@ -200,7 +216,7 @@ class Depthwise(Algorithm):
         column_bands = ceil_div(width, _MOST_COLUMNS // shape.stride or 1)
         columns = round_up(ceil_div(width, column_bands), shape.tile)
         reach = (round_up(self.kernel[2], shape.width) - 1) * shape.dilation + 1
-        line_stride = ((columns - 1) * shape.stride + reach) * block
+        line_stride = ((columns - 1) * shape.stride + reach) * block * shape.input_size
         halo = (self.kernel[1] - 1) * self.gap + 1 - self.stride
         most = max(
             (_BOX_BYTES // (self.kernel[0] * line_stride) - halo) // self.stride, 2 * halo // self.stride, 1

@@ -12,7 +12,7 @@ from fxquant.backends.cpu.codegen import I64, Builder, Value
 from fxquant.backends.cpu.codegen.jit import Binding, Routine
 from fxquant.backends.cpu.layers import algorithm, overflows, wide_product
 from fxquant.backends.cpu.layers.algorithm import Algorithm, scratch_layout, scratch_parts
-from fxquant.backends.cpu.layers.epilogue import PLACE, ROWS_AHEAD
+from fxquant.backends.cpu.layers.epilogue import PLACE, ROWS_AHEAD, Variant
 from fxquant.backends.cpu.layers.multiply import (
     Product,
     multiply,
@@ -34,7 +34,7 @@ _NEAR_ZERO = 24
 """Up to this zero point, bytes are small as they are."""
 
 
-def direct(k: Builder, product: Product, gathers: bool, is_wide: bool) -> None:
+def direct(k: Builder, product: Product, gathers: bool, float_sums: bool) -> None:
     """A task is one block of a group's channels, for one band of windows."""
     rows, band, at_once = k.integers("rows band at_once")
     groups, blocks, outputs, dwords = k.integers("groups blocks outputs dwords")
@@ -61,7 +61,7 @@ def direct(k: Builder, product: Product, gathers: bool, is_wide: bool) -> None:
         rest = initial, target, upcoming, fetch
         if not small:
             source = (staging if gathers else in_place) + row * k.integer("pitch")
-            own_places = [places + row * PLACE] if is_wide else []
+            own_places = [places + row * PLACE] if float_sums else []
             return k.routine_if(last, "multiply")(source, count, panel, *rest, *own_places)
         found, (records, wide) = k.load(I64, overflow_count), scratch_parts(k, "records wide")
         for too_many in k.either(found.equals(overflows.TOO_MANY)):
@@ -138,10 +138,10 @@ class Direct(Algorithm):
         filter: Filter,
         resources: Resources,
         zero_point: int | None,
-        prefetches: bool,
-        is_wide: bool = False,
+        epilogue: Variant,
+        is_wide: bool,
     ) -> None:
-        """With `is_wide` the input is int16, and the epilogue gets its sums from `wide_product`."""
+        """With `is_wide` the input is int16. An epilogue that takes float sums gets them from `wide_product`."""
         super().__init__(filter, resources)
         target = self.target
         weights, self.groups = algorithm.joined_groups(filter, target.lanes)
@@ -164,7 +164,8 @@ class Direct(Algorithm):
         self.blocks = ceil_div(self.group_channels, block_channels(target))
         self.arguments |= self.panel_arguments(packed, self.groups, zero_point, self.itemsize)
         self.arguments.update(blocks=self.blocks, channels=self.channels, dwords=self.dwords)
-        if is_wide:
+        self._float_sums = is_wide and epilogue.float_sums
+        if self._float_sums:
             self.arguments["initial"] = resources.constant(self.weight_sums.to(torch.int32))
             self._chunk = wide_product.longest_chunk(weights)
         self._block_bytes, self._tile = 4 * block_channels(target), self.tile_rows
@@ -172,7 +173,7 @@ class Direct(Algorithm):
         budget = _L1_BAND if packed.nbytes <= _L1_BAND else target.l2_bytes * 3 // 8
         self._most_rows = min(budget // (4 * self.dwords + self._block_bytes), _MOST_ROWS)
         # A few rows at a time, so that what `epilogue` prefetches arrives during the next product.
-        self._at_once = round_up(ROWS_AHEAD, self._tile) if prefetches and not self.small else None
+        self._at_once = round_up(ROWS_AHEAD, self._tile) if epilogue.prefetches and not self.small else None
         self._stagings: dict[tuple[int, bool, bool], Staging] = {}
 
     def _staging(self, x_pitch: int, unpadded: bool, is_line: bool) -> Staging:
@@ -199,7 +200,7 @@ class Direct(Algorithm):
             **(LINE_SIZES if is_line else {}),
         }
         arguments.update(runs=list(itertools.chain(*runs)), run_count=len(runs))
-        if self.is_wide:
+        if self._float_sums:
             arguments |= wide_product.routines(self, pitch, self.dwords, self._chunk)
         else:
             arguments |= self.for_panels("multiply", multiply, self.product, **sizes)
@@ -212,7 +213,7 @@ class Direct(Algorithm):
             arguments["widen_panel"] = routine(overflows.widen_panel, signed).bind(sizes)
         arguments |= self.arguments
         return Staging(
-            routine(direct, self.product, not in_place, self.is_wide).partial(arguments),
+            routine(direct, self.product, not in_place, self._float_sums).partial(arguments),
             {name: code.partial(arguments | {"row_pitch": pitch}) for name, (code, pitch) in gathers.items()},
             Tiling(
                 *(self.dwords, self.group_channels, self.groups, self.blocks, self._block_bytes),

@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     rescales: bool
     saturates: bool
     """The result is in steps from zero and fits int32, so packing does the clamping."""
-    wide: bool
+    float_sums: bool
     """The sums come as float32, with the zero point taken off: those of 16-bit inputs need not fit int32."""
 
     @property
@@ -76,13 +76,13 @@ def epilogue(k: Builder, variant: Variant, vectors: int, ragged: bool) -> None:
         if variant.dynamic:
             grid = places + row * PLACE + GRID_AT
             input_scale = k.load(F32, grid + 4)
-            if not variant.wide:
+            if not variant.float_sums:
                 total -= coefficient("weight_sums", column).view(I32) * k.load(I32, grid)
         if size := variant.residual_itemsize:
             start = k.pointer("residual") + channel * size + pixel * k.integer("residual_pitch")
             stored = (F32 if size == 4 else I8).x(k.lanes)
             residual = k.load_first(stored, start + column * stored.size, valid[column]).to(F32, signed=False)
-        total = total.view(F32) if variant.wide else total.to(F32)
+        total = total.view(F32) if variant.float_sums else total.to(F32)
         return formulas.combine(total, epilogues[column], residual, input_scale)
 
     def results_of(row: Value, pixel: Value) -> list[Value]:
@@ -134,7 +134,9 @@ def block_widths(group_channels: int, lanes: int) -> list[tuple[int, bool]]:
 class EpilogueCode:
     """A layer's epilogue, as variants of `epilogue` and their constant arguments."""
 
-    def __init__(self, layer: Layer, resources: Resources, reach: torch.Tensor, pixels: int) -> None:
+    def __init__(
+        self, layer: Layer, resources: Resources, reach: torch.Tensor, pixels: int, float_sums: bool
+    ) -> None:
         """`reach` is the largest size that each channel's sum can have. Channels repeat for merged `pixels`."""
         self._resources, formats = resources, resources.program.formats
         epilogue = layer.epilogue(formats, resources.constants)
@@ -156,14 +158,14 @@ class EpilogueCode:
         in_steps = rounding is not None and not (rescales or rounding.zero_point or epilogue.activation)
         output = rounding is not None, rescales, bounded and in_steps
         self.variant = Variant(
-            epilogue.activation, residual_itemsize, layer.rounds_input, *output, layer.is_wide
+            epilogue.activation, residual_itemsize, layer.rounds_input, *output, float_sums
         )
 
     def routines(self, group_channels: int, weight_sums: torch.Tensor) -> list[Binding]:
         """For a whole block and, if that is another, for the last block of a group."""
         resources, lanes = self._resources, self._resources.target.lanes
         arguments = {**self.arguments, "last_lanes": group_channels % lanes}
-        if self.variant.dynamic and not self.variant.wide:
+        if self.variant.dynamic and not self.variant.float_sums:
             arguments["weight_sums"] = resources.constant(weight_sums.to(torch.int32))
         widths = block_widths(group_channels, lanes)
         return [resources.routine(epilogue, self.variant, *width).partial(arguments) for width in widths]

@@ -141,10 +141,9 @@ def multiply(k: Builder, vectors: int, product: Product) -> None:
                 take(height)
 
 
-def multiply_listed(k: Builder, vectors: int, dwords: int) -> None:
+def multiply_listed(k: Builder, vectors: int, dwords: int, product: Product) -> None:
     """Like `multiply`, for rows that consist of pieces at listed offsets. `rows` is rounded up to tiles."""
     a, rows, panel, initial, sums = k.parameters(PTR, I64, PTR, PTR, PTR)
-    product: Product = "bytes" if k.target.byte_products else "words"
     source, target, height = k.variable(a), k.variable(sums), k.target.tile_rows[vectors - 1]
     with k.loop(0, rows, height, at_least_once=True):
         tile = _Tile(k, product, height, vectors, source, initial)

@@ -20,9 +20,9 @@ def as_operand(k: Builder, stored: Value, itemsize: int) -> Value:
     return stored ^ -128 if k.target.signed_bytes else stored
 
 
-def padding_byte(k: Builder, sample: Value) -> Value:
-    """The byte that stands for zero."""
-    return grid_of(k, sample).to(I8)
+def padding_bytes(k: Builder, sample: Value, count: int, wide: bool = False) -> Value:
+    """So many bytes of input that stand for zero. A `wide` input is int16."""
+    return grid_of(k, sample).to(I16 if wide else I8).splat(count // (1 + wide)).view(I8)
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def gather_windows(k: Builder, itemsize: int, width: int, short: bool, wide: boo
 
     A run is `span` pixels of `channels` bytes that are adjacent in the input. `runs` lists the (d, h, w) of
     each within a window. Copies overshoot, into what is written next or into the row's padding. A `wide`
-    input is int16 already, and its bytes are copied as they are.
+    input is int16 already, and is copied as bytes.
     """
     first, count, channel, rows = k.parameters(I64, I64, I64, PTR)
     channels, span, pitch, x_pitch = k.integers("channels span row_pitch x_pitch")
@@ -61,7 +61,7 @@ def gather_windows(k: Builder, itemsize: int, width: int, short: bool, wide: boo
     def copy(destination: Value, source: Value | None, length: Value) -> None:
         def piece(offset: Value | int) -> None:
             stored = zero if source is None else k.load(I8.x(width), source + offset)
-            k.store(stored if wide else as_operand(k, stored, itemsize), destination + offset * itemsize)
+            k.store(as_operand(k, stored, itemsize), destination + offset * itemsize)
 
         if short:
             return piece(0)
@@ -72,7 +72,7 @@ def gather_windows(k: Builder, itemsize: int, width: int, short: bool, wide: boo
         _lines(k, first, count) as (row, length, (sample, *position)),
         k.loop(0, k.integer("run_count")) as run,
     ):
-        zero = grid_of(k, sample).to(I16 if wide else I8).splat(width // (1 + wide)).view(I8)
+        zero = padding_bytes(k, sample, width, wide)
         d, h, w = (position[axis] * strides[axis] + starts[axis] + runs(3 * run + axis) for axis in range(3))
         line = k.pointer("x") + channel + ((sample * sizes[0] + d) * sizes[1] + h) * sizes[2] * x_pitch
         line_width = k.where(d.within(sizes[0]) & h.within(sizes[1]), sizes[2], 0)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from fxquant.backends.cpu.codegen import I8, I16, I32, I64, PTR, Builder, Value
 from fxquant.backends.cpu.layers.epilogue import PLACE, grid_of, set_place
 from fxquant.backends.cpu.layers.problem import BLOCK, output_plane, per_axis
-from fxquant.backends.cpu.layers.staging import padding_byte
+from fxquant.backends.cpu.layers.staging import padding_bytes
 from fxquant.backends.cpu.layers.toom_cook import Form, combination, evaluated, interpolated
 
 
@@ -79,7 +79,7 @@ def transform_inputs(k: Builder, high: Form, wide: Form, deep: bool) -> None:
                 pixel = source.value + row * down.value + column * across.value
                 inside = (top + row * gaps[0]).within(height) & (left + column * gaps[1]).within(sizes[1])
                 for present in k.either(inside):
-                    zero = None if present else padding_byte(k, sample).splat(whole.lanes)
+                    zero = None if present else padding_bytes(k, sample, whole.lanes)
                     with k.loop(0, channels, whole.lanes, at_least_once=True) as channel:
                         copied = k.load(whole, pixel + channel) if zero is None else zero
                         k.store(copied, patch + (row * wide.size + column) * patch_pitch + channel)
