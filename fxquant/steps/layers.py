@@ -238,12 +238,14 @@ class Layer(Step, abstract=True):
                 x = w.op("Clip", w.fenced(x), *limits)
             operands = float(grid.scale), torch.tensor(grid.zero_point, dtype=torch.uint16)
             levels = w.op("QuantizeLinear", w.padded(x, rank, zeros), *operands)
-            return w.op("DequantizeLinear", levels, *operands)
+            x = w.op("DequantizeLinear", levels, *operands)
+            # ONNX Runtime would round a linear's float weight anew, with one scale, between a DQ and a Q node.
+            return x if self.rank else w.fenced(x)
         scale, zero_point = self._write_own_grid(w, x)
         most = w.op("Sub", float(self.input_qmax), zero_point)
-        return w.padded(
-            w.op("Mul", w.op("Min", w.op("Round", w.op("Div", x, scale)), most), scale), rank, zeros
-        )
+        x = w.op("Mul", w.op("Min", w.op("Round", w.op("Div", x, scale)), most), scale)
+        # OpenVINO would take the Mul for a dequantization, which its transposed conv then gets wrong.
+        return w.padded(w.fenced(x), rank, zeros)
 
     def _write_dynamic(self, w: StepWriter, rows: Rows) -> str:
         """Each row is divided by its own scale, so that the Q node's is 1 and an integer kernel can follow."""

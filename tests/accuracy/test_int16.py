@@ -134,7 +134,7 @@ SPELLINGS = {
     ),
     "histogram": fxquant.HistogramObserver.with_args(dtype=torch.qint32, quant_min=0, quant_max=65535),
     "fixed": fxquant.FixedQParamsObserver.with_args(
-        scale=2**-12, zero_point=0, dtype=torch.qint32, quant_min=-32768, quant_max=32767
+        scale=2**-14, zero_point=0, dtype=torch.qint32, quant_min=-32768, quant_max=32767
     ),
     "dynamic": fxquant.PlaceholderObserver.with_args(dtype=torch.uint16, is_dynamic=True),
 }
@@ -172,7 +172,7 @@ def test_what_is_too_wide_is_refused(qconfig, message):
 @pytest.mark.parametrize("keeps_class", [False, True])
 def test_training(name, keeps_class):
     fake = fxquant.FakeQuantize.with_args(dtype=torch.qint32, quant_min=-32768, quant_max=32767)
-    qconfig = QConfig(fake, fxquant.default_per_channel_weight_fake_quant)
+    qconfig = QConfig(fake, fxquant.get_default_qat_qconfig().weight)
     model, mapping = Net(), QConfigMapping().set_global(qconfig) if name == "static" else MAPPINGS[name]
     if keeps_class:
         trained = fxquant.prepare_qat(model, qconfig_mapping=mapping)
@@ -181,7 +181,9 @@ def test_training(name, keeps_class):
     for batch in loud():
         trained(batch).square().mean().backward()
     assert all(parameter.grad.any() for parameter in trained.parameters())
-    quantized = (fxquant.convert if keeps_class else fxquant.convert_fx)(trained.eval())
+    quantized = (fxquant.convert if keeps_class else fxquant.convert_fx)(
+        trained.eval().apply(fxquant.disable_observer)
+    )
     assert layer_modes(quantized) == ["int16"] * 4
     assert quiet_sqnr(quantized, model) > 30 and quiet_sqnr(quantized, trained) > 45
 
