@@ -58,13 +58,13 @@ def quantize(
     try:
         prepared = prepare_on(model, items.first, qconfig_mapping, to_inputs)
     except CaptureError:
-        return _quantize_layers(model, items, qconfig_mapping, **options)
+        return quantize_layers(model, items, qconfig_mapping, **options)
     try:
         return convert_fx(_fitted(prepared, items, recipe, to_inputs, progress), backend=backend)
     except InputError:  # as when a later batch takes another branch than the first
         if isinstance(batches, Iterator):
             raise
-    return _quantize_layers(model, batches, qconfig_mapping, **options)
+    return quantize_layers(model, batches, qconfig_mapping, **options)
 
 
 def quantize_graph(
@@ -90,7 +90,7 @@ def _fitted(prepared: Any, items: Any, recipe: str, to_inputs: ToInputs | None, 
     return prepared
 
 
-def _quantize_layers(
+def quantize_layers(
     model: nn.Module,
     items: Any,
     mapping: Any,

@@ -41,6 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"error: {one_line(cause)}")
         return FAILED
     _print(to_json(outcome.data, indent=2) if options.json else "\n\n".join(outcome.paragraphs))
+    if outcome.failure is not None:
+        say(f"error: {one_line(outcome.failure)}")
+        return FAILED
     return 0
 
 

@@ -1,8 +1,11 @@
 """The commands' options and their help."""
 
 import argparse
+import ast
 import codecs
+import contextlib
 import difflib
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -22,7 +25,7 @@ a float model is one of:
   NAME                                  timm's, else torchvision's, else Hugging Face's
 
 data is one of:
-  a folder of pictures, searched at any depth
+  a folder of pictures, or of recordings for a speech model, searched at any depth
   a text file: .txt with a sample on each line, a column of .csv or .tsv, or a field of .json or .jsonl
   a tensor file: .npy, .npz, .safetensors or .pt, with samples along the first axis
 """
@@ -30,6 +33,8 @@ _EXAMPLES = {
     "quantize": """\
   fxquant quantize timm:resnet18.a1_in1k --data photos/ -o resnet18.fxq --report resnet18.html
   fxquant quantize hf:distilbert/distilbert-base-uncased --data sentences.txt -o bert.fxq
+  fxquant quantize hf:HuggingFaceTB/SmolLM2-135M-Instruct -o chat.fxq
+  fxquant quantize hf:openai/whisper-tiny --data recordings/ --min-sqnr 20 -o whisper.fxq
   fxquant quantize nets.py:build --weights best.pt --data inputs.npy --config int8.json -o net.fxq""",
     "inspect": """\
   fxquant inspect resnet18.fxq --graph graph.svg
@@ -70,7 +75,7 @@ def _command(commands: Any, name: str, purpose: str, model: str) -> argparse.Arg
         name,
         help=purpose,
         description=f"{purpose[0].upper()}{purpose[1:]}.",
-        usage=f"fxquant {name} MODEL{' --data PATH -o FILE' * (name == 'quantize')} [options]",
+        usage=f"fxquant {name} MODEL{' [--data PATH] -o FILE' * (name == 'quantize')} [options]",
         prog=f"fxquant {name}",
         epilog=f"{_MODELS}\nexamples:\n{_EXAMPLES[name]}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -92,6 +97,8 @@ def _quantize(commands: Any) -> argparse.ArgumentParser:
     add("--eval-data", type=Path, metavar="PATH", help=purpose)
     add("--eval-samples", type=_count, default=32, metavar="N", help="check on N samples (default: 32)")
     add("--no-check", action="store_true", help="don't measure the error and the speed")
+    _add_least_sqnr(parser)
+    parser.set_defaults(shape=None)
     _add_shared(parser, samples=128, batch_size=8)
     return parser
 
@@ -104,6 +111,7 @@ def _inspect(commands: Any) -> argparse.ArgumentParser:
     add("--graph", type=Path, action="append", default=[], metavar="FILE", help=f"write the graph: {formats}")
     add("--float", metavar="MODEL", help="compare with this float model, on --data")
     add("--report", type=Path, metavar="FILE", help="write an HTML report; needs --float and --data")
+    _add_least_sqnr(parser)
     _add_config(parser)
     _add_shape(parser)
     _add_shared(parser, samples=32, batch_size=8)
@@ -118,14 +126,22 @@ def _bench(commands: Any) -> argparse.ArgumentParser:
     add("--repeats", type=_count, metavar="N", help="take the median of N calls (default: a second's worth)")
     _add_config(parser)
     _add_shape(parser)
+    parser.set_defaults(recipe="default")
     _add_shared(parser, samples=None, batch_size=1)
     return parser
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:
+    purpose = "keep the model's own class, with generate and the like, and don't make one graph"
+    parser.add_argument("--keep-class", action="store_true", help=purpose)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--config", type=Path, metavar="FILE", help="a QConfigMapping as JSON")
     add("--mode", choices=MODES, default="auto", help="for every layer (default: auto)")
+
+
+def _add_least_sqnr(parser: argparse.ArgumentParser) -> None:
+    purpose = "fail, and save no model, if an output's SQNR is lower"
+    parser.add_argument("--min-sqnr", type=_decibels, metavar="DB", help=purpose)
 
 
 def _add_shape(parser: argparse.ArgumentParser) -> None:
@@ -135,16 +151,27 @@ def _add_shape(parser: argparse.ArgumentParser) -> None:
 
 def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size: int) -> None:
     add = parser.add_argument_group("data").add_argument
-    add("--data", type=Path, metavar="PATH", help="a folder of pictures, a text file or a tensor file")
+    add(
+        "--data",
+        type=Path,
+        metavar="PATH",
+        help="a folder of pictures or recordings, a text file or a tensor file",
+    )
     if samples is not None:
         add(
             "--samples", type=_count, default=samples, metavar="N", help=f"use N at most (default: {samples})"
         )
     add("--batch-size", type=_count, default=batch_size, metavar="N", help="default: %(default)s")
     add("--preprocess", metavar="MODULE:F", help="from a PIL picture to a tensor, or from strings to a batch")
-    add("--image-size", type=_count, metavar="N", help="for a model with no preprocessing (default: 224)")
-    add("--mean", type=float, nargs="+", metavar="X", help="likewise, per channel (default: ImageNet's)")
-    add("--std", type=float, nargs="+", metavar="X", help="likewise")
+    add("--image-size", type=_count, metavar="N", help="of pictures (default: the model's own, else 224)")
+    add(
+        "--mean",
+        type=float,
+        nargs="+",
+        metavar="X",
+        help="per channel (default: the model's own, else ImageNet's)",
+    )
+    add("--std", type=_positive, nargs="+", metavar="X", help="likewise")
     add("--column", metavar="NAME", help="the text's column, by name or from 1; or a field, as in data.text")
     add("--delimiter", type=_delimiter, metavar="C", help="between columns: a character, tab or none")
     purpose = "whether a table's quotes wrap cells, or are part of the text"
@@ -152,7 +179,12 @@ def _add_shared(parser: argparse.ArgumentParser, samples: int | None, batch_size
     purpose = "of a text file (default: UTF-8, else Windows-1252)"
     add("--encoding", type=_encoding, metavar="NAME", help=purpose)
     add("--max-length", type=_count, default=128, metavar="N", help="cut texts to N tokens (default: 128)")
-    add = parser.add_argument_group("the float model's weights").add_mutually_exclusive_group().add_argument
+    group = parser.add_argument_group("the float model")
+    purpose = "for its builder, such as in_chans=1; once per argument"
+    group.add_argument(
+        "--model-arg", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=purpose
+    )
+    add = group.add_mutually_exclusive_group().add_argument
     add("--weights", type=Path, metavar="FILE", help="load this state dict: .safetensors, .pt or .pth")
     add("--random-weights", action="store_true", help="don't download pretrained weights")
     add = parser.add_argument_group("general").add_argument
@@ -166,6 +198,31 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _decibels(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(value := float(text.lower().removesuffix("db"))):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of decibels, such as 20")
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """The value is a Python literal, or else text. "false" is False: as text, it would count as true."""
+    key, separator, value = (part.strip() for part in text.partition("="))
+    if not separator or not key.isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=VALUE, such as in_chans=1")
+    try:
+        return key, ast.literal_eval(value.title() if value.lower() in ("true", "false", "none") else value)
+    except (ValueError, SyntaxError):
+        return key, value
 
 
 def _delimiter(text: str) -> str:

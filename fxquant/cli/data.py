@@ -11,17 +11,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import GraphModule
 
 from fxquant.capture.structure import leaves_of, map_leaves
-from fxquant.cli import pictures, tensors
+from fxquant.cli import pictures, sounds, tensors
 from fxquant.cli.console import require
-from fxquant.cli.models import FloatModel, Preprocess, named_callable
+from fxquant.cli.folders import files_in
+from fxquant.cli.models import named_callable
+from fxquant.cli.source import FloatModel, Preprocess
 from fxquant.cli.texts import read_texts
 from fxquant.core.errors import ConfigError
 from fxquant.graph.facts import tensor_of
 from fxquant.io.files import FileError
 
 _SENTENCE = "A quantized model should give the same answers as the float one, only sooner."
+_AS_TENSORS = "Save its inputs in a .npy, .npz or .pt file, and pass that as --data."
 _LABELS = ("label", "labels", "y", "target", "targets")
 
 
@@ -41,13 +45,28 @@ class Samples:
         return [b for start in range(0, len(self), size) for b in self.join(self.items[start : start + size])]
 
 
+NO_SAMPLES = Samples((), list)
+
+
 def draw(path: Path, count: int, model: nn.Module, source: FloatModel | None, options: Namespace) -> Samples:
     """Up to `count` samples, picked evenly, and the same ones in every run."""
     if not path.exists():
         raise FileError(f"The data {path} does not exist. Check the path.")
-    if path.is_dir() or path.suffix.lower() in pictures.SUFFIXES:
-        samples = _pictures(path, count, _picture_transform(source, options), options.quiet)
-    elif path.suffix.lower() in tensors.SUFFIXES:
+    suffix, speech = path.suffix.lower(), source and source.for_sounds
+    kind, suffixes = ("recording", sounds.SUFFIXES) if speech else ("picture", pictures.SUFFIXES)
+    if suffix in sounds.SUFFIXES or (speech and path.is_dir()):
+        if not speech:
+            raise ConfigError(
+                f"{path} is a recording, and the model is no speech model from Hugging Face. {_AS_TENSORS}"
+            )
+        rate, batch_of = speech().rate, speech().batch_of
+        waves = _opened(path, suffixes, lambda file: sounds.open_sound(file, rate), count, options.quiet)
+        samples = Samples([batch_of(wave) for wave in waves], list)  # padding would change what a model hears
+    elif path.is_dir() or suffix in pictures.SUFFIXES:
+        transform = _picture_transform(source, options)
+        opened = _opened(path, suffixes, pictures.open_picture, count, options.quiet)
+        samples = Samples([transform(picture) for picture in opened], _stacked)
+    elif suffix in tensors.SUFFIXES:
         samples = _tensors(path, count, model)
     else:
         dialect = {name: getattr(options, name) for name in ("encoding", "delimiter", "quotes")}
@@ -55,8 +74,7 @@ def draw(path: Path, count: int, model: nn.Module, source: FloatModel | None, op
         encode = _text_encoder(source, options)
         samples = Samples(_shuffled(texts)[:count], lambda items: [encode(list(items))])
     if not samples:
-        suffixes = ", ".join(pictures.SUFFIXES[:6])
-        what = f"picture that can be read ({suffixes}, ...)" if path.is_dir() else "sample"
+        what = f"{kind} that can be read ({', '.join(suffixes[:6])}, ...)" if path.is_dir() else "sample"
         raise FileError(f"{path} holds no {what}. Pass data like that which the model will see.")
     return samples
 
@@ -71,10 +89,13 @@ def _shuffled(items: Iterable[Any]) -> list[Any]:
 def _picture_transform(source: FloatModel | None, options: Namespace) -> Preprocess:
     own = None if source is None else source.for_pictures
     own = named_callable(options.preprocess) if options.preprocess else own
+    if own is None and source is not None and source.shapes:
+        shapes = " and ".join("x".join(map(str, ("N", *shape))) for shape in source.shapes)
+        raise ConfigError(f"The data is pictures, and the model takes {shapes}. {_AS_TENSORS}")
     if own is None:
         return pictures.plain_transform(None if source is None else source.module, options)
-    if (options.image_size, options.mean, options.std) != (None, None, None):
-        raise ConfigError("This model has its own preprocessing. Leave out --image-size, --mean and --std.")
+    if options.preprocess and (options.mean or options.std):
+        raise ConfigError("--preprocess does all the preprocessing. Leave out --mean and --std.")
     return own
 
 
@@ -89,13 +110,15 @@ def _text_encoder(source: FloatModel | None, options: Namespace) -> Preprocess:
     return encode
 
 
-def _pictures(path: Path, count: int, transform: Preprocess, quiet: bool) -> Samples:
+def _opened(
+    path: Path, suffixes: tuple[str, ...], open_file: Callable[[Path], Any], count: int, quiet: bool
+) -> Iterable[Any]:
+    """`open_file` gives None for one that it cannot read."""
     from tqdm import tqdm
 
-    files = _shuffled(pictures.picture_files(path)) if path.is_dir() else [path]
-    readable = itertools.islice(filter(None, map(pictures.open_picture, files)), count)
-    bar = tqdm(readable, "Reading", min(count, len(files)), disable=quiet or not files, unit="picture")
-    return Samples([transform(picture) for picture in bar], _stacked)
+    files = _shuffled(files_in(path, suffixes)) if path.is_dir() else [path]
+    readable = itertools.islice((item for item in map(open_file, files) if item is not None), count)
+    return tqdm(readable, "Reading", min(count, len(files)), disable=quiet or not files, unit="file")
 
 
 def _stacked(items: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -126,6 +149,13 @@ def _tensors(path: Path, count: int, model: nn.Module) -> Samples:
     return Samples(indices, lambda chosen: [map_leaves(content, lambda x: x[list(chosen)])])
 
 
+def stand_in_samples(source: FloatModel) -> Samples | None:
+    """A sentence, to check a language model on. Noise would tell nothing of another kind of model."""
+    if (encode := source.for_texts) is None:
+        return None
+    return Samples([_SENTENCE], lambda texts: [encode(list(texts))])
+
+
 def one_batch(model: nn.Module, source: FloatModel | None, options: Namespace) -> Any:
     """From `--data`, else random: of `--shape`, or like what the model takes."""
     size, generator = options.batch_size, torch.Generator().manual_seed(0)
@@ -133,10 +163,14 @@ def one_batch(model: nn.Module, source: FloatModel | None, options: Namespace) -
         if options.shape:
             raise ConfigError("--data and --shape both give the input. Pass one.")
         return draw(options.data, size, model, source, options).batches(size)[0]
-    if source is None or model is not source.module:
+    if isinstance(model, GraphModule) and (source is None or model is not source.module):
         return _like_example(model, options, generator)
-    if options.shape:
-        return tuple(torch.randn(shape, generator=generator) for shape in options.shape)
+    assert source is not None  # a model that keeps its class is loaded into the float one
+    if shapes := options.shape or [(size, *shape) for shape in source.shapes]:
+        return tuple(torch.randn(shape, generator=generator) for shape in shapes)
+    if source.for_sounds is not None:
+        speech = source.for_sounds()
+        return speech.batch_of(torch.randn(5 * speech.rate, generator=generator).numpy() / 10)
     if source.for_texts is not None and source.for_pictures is None:
         return source.for_texts([_SENTENCE * 8] * size)
     if source.for_pictures is not None and source.for_texts is None:

@@ -7,53 +7,44 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxquant.cli.checkpoints import Checkpoint
 from fxquant.cli.console import require, say
-from fxquant.cli.tensors import load_weights
+from fxquant.cli.libraries.hugging_face import from_hugging_face
+from fxquant.cli.libraries.settings import picture_settings
+from fxquant.cli.libraries.timm_models import from_timm, with_preprocessing
+from fxquant.cli.libraries.torchvision_models import from_torchvision, with_detection
+from fxquant.cli.source import FloatModel
 from fxquant.config.spelling import nearest
 from fxquant.core.errors import ConfigError, FxQuantError
-
-Preprocess = Callable[[Any], Any]
-
-
-@dataclass(frozen=True)
-class FloatModel:
-    module: nn.Module
-    for_pictures: Preprocess | None = None
-    """From one PIL picture to a tensor."""
-    for_texts: Preprocess | None = None
-    """From a list of strings to a batch."""
 
 
 def float_model(name: str, options: Namespace) -> FloatModel:
     library, separator, rest = name.partition(":")
-    pretrained = options.weights is None and not options.random_weights
+    checkpoint = options.weights and Checkpoint.read(options.weights)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # so that `--float` builds the very model that was quantized
             if separator and library in _LIBRARIES:
-                found = _LIBRARIES[library](rest, pretrained, options)
+                found = _LIBRARIES[library](rest, checkpoint, options)
             elif separator and not Path(name).exists():
-                found = _built(name)
+                found = _built(name, checkpoint, options)
             else:
                 library = _library_of(name)
                 say(f"taking {name} as {library}:{name}")
-                found = _LIBRARIES[library](name, pretrained, options)
+                found = _LIBRARIES[library](name, checkpoint, options)
     except FxQuantError:
         raise
     except Exception as error:  # a download, or the user's own code
         raise ConfigError(
-            f"Cannot build the model {name}: {type(error).__name__}: {error}. Check the name, and the "
-            "network if it has to be downloaded."
+            f"Cannot build the model {name}: {type(error).__name__}: {error}. Check the name, any "
+            "--model-arg, and the network if it has to be downloaded."
         ) from error
-    if options.weights is not None:
-        load_weights(found.module, options.weights)
     found.module.cpu().float().eval()
     return found
 
@@ -95,17 +86,23 @@ def _import_file(module: str, path: Path) -> Any:
     return loaded
 
 
-def _built(name: str) -> FloatModel:
+def _built(name: str, checkpoint: Checkpoint | None, options: Namespace) -> FloatModel:
     build = named_callable(name)
-    built = build if isinstance(build, nn.Module) else build()
+    built = build if isinstance(build, nn.Module) else build(**dict(options.model_arg))
     module, preprocess = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not isinstance(module, nn.Module):
         raise ConfigError(
             f"{name} returned a {type(module).__name__}. Return a model, or (model, preprocess)."
         )
+    if checkpoint is not None:
+        checkpoint.load_into(module)
+    given = picture_settings(options, "size")
     if preprocess is None and hasattr(module, "pretrained_cfg"):
-        return FloatModel(module, _timm_transform(module))
-    return FloatModel(module, preprocess, preprocess)
+        return with_preprocessing(module, given)
+    found = with_detection(FloatModel(module, preprocess, preprocess))
+    if given and found.for_pictures is not None:
+        raise ConfigError("This model has its own preprocessing. Leave out --image-size, --mean and --std.")
+    return found
 
 
 def _library_of(name: str) -> str:
@@ -133,64 +130,4 @@ def _library_of(name: str) -> str:
     raise ConfigError(f"There is no model {name!r}. {hint} For Hugging Face's, write hf:{name}.")
 
 
-def _from_timm(name: str, pretrained: bool, _: Namespace) -> FloatModel:
-    timm = require("timm")
-    name = name.removeprefix("timm/")
-    if not re.search("[/:]", name) and not timm.is_model(name):
-        raise ConfigError(f"timm has no model {name!r}. {nearest(name, timm.list_models())}")
-    module = timm.create_model(f"hf-hub:{name}" if "/" in name and ":" not in name else name, pretrained)
-    return FloatModel(module, _timm_transform(module))
-
-
-def _timm_transform(module: nn.Module) -> Preprocess:
-    data = require("timm.data", "timm")
-    return data.create_transform(**data.resolve_model_data_config(module))
-
-
-def _from_torchvision(name: str, pretrained: bool, _: Namespace) -> FloatModel:
-    models = require("torchvision").models
-    name, _dot, tag = name.partition(".")
-    if name not in models.list_models():
-        raise ConfigError(f"torchvision has no model {name!r}. {nearest(name, models.list_models())}")
-    choices = models.get_model_weights(name).__members__
-    if (tag := tag or "DEFAULT") not in choices:
-        raise ConfigError(f"torchvision's {name} has no weights {tag!r}. {nearest(tag, choices)}")
-    # Left alone, segmentation and detection models would download a backbone all the same.
-    has_backbone = models.get_model_builder(name).__module__.count(".") > 2 and not pretrained
-    settings = {"weights_backbone": None} if has_backbone else {}
-    module = models.get_model(name, weights=choices[tag] if pretrained else None, **settings)
-    return FloatModel(module, choices[tag].transforms())
-
-
-def _from_hugging_face(name: str, pretrained: bool, options: Namespace) -> FloatModel:
-    transformers = require("transformers")
-    if options.quiet:
-        transformers.logging.disable_progress_bar()
-    trust = {"trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(name, **trust)
-    config.use_cache = False
-    cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    if pretrained:
-        module = cls.from_pretrained(name, config=config, **trust)
-    else:
-        module = cls.from_config(config) if cls is transformers.AutoModel else cls(config)
-    if module.main_input_name == "pixel_values":
-        processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)
-        return FloatModel(module, lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0])
-    if module.main_input_name != "input_ids":
-        return FloatModel(module)
-    tokenizer = functools.cache(lambda: transformers.AutoTokenizer.from_pretrained(name, **trust))
-    return FloatModel(module, None, lambda texts: _tokenized(tokenizer(), config, options.max_length, texts))
-
-
-def _tokenized(tokenizer: Any, config: Any, max_length: int, texts: list[str]) -> dict[str, torch.Tensor]:
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    limit = min(max_length, tokenizer.model_max_length)
-    batch = dict(tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
-    if config.is_encoder_decoder:
-        start = torch.full((len(texts), 1), config.decoder_start_token_id)
-        batch["decoder_input_ids"] = torch.cat([start, batch["input_ids"][:, :-1]], 1)
-    return batch
-
-
-_LIBRARIES = {"timm": _from_timm, "torchvision": _from_torchvision, "hf": _from_hugging_face}
+_LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_face}

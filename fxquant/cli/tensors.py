@@ -1,28 +1,25 @@
 """Reads tensor files and checkpoints. Nothing in them is ever run."""
 
 import pickle
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
 from fxquant.capture.structure import map_leaves
 from fxquant.io.files import FileError, reading
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
-_NESTINGS = ("state_dict", "model_state_dict", "model")
 
 
 def read_tensors(path: Path) -> Any:
     """A tensor, or containers of them. Floats become float32."""
-    return map_leaves(_read(path), _as_float32)
+    return map_leaves(read_file(path), _as_float32)
 
 
-def _read(path: Path) -> Any:
+def read_file(path: Path) -> Any:
     with reading(path), path.open("rb") as file:
         try:
             if path.suffix.lower() == ".safetensors":
@@ -50,30 +47,3 @@ def _from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def _as_float32(leaf: Any) -> Any:
     return leaf.detach().float() if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
-
-
-def load_weights(module: nn.Module, path: Path) -> None:
-    """Also from a training checkpoint, and from one that DataParallel or torch.compile has prefixed."""
-    state = _read(path)
-    if not isinstance(state, Mapping):
-        raise FileError(f"{path} holds a {type(state).__name__}. Save the model's state_dict() there.")
-    state = next((state[key] for key in _NESTINGS if isinstance(state.get(key), Mapping)), state)
-    wanted = module.state_dict()
-    for prefix in ("_orig_mod.", "module.", "_orig_mod."):
-        if not wanted.keys() & state.keys():
-            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
-    try:
-        missing, unexpected = module.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise FileError(f"{path} does not fit the model: {str(error)[:400]}") from error
-    # A tied weight is often saved under one of its names only.
-    loaded = {
-        wanted[key].data_ptr() for key in wanted if key in state and isinstance(wanted[key], torch.Tensor)
-    }
-    missing = [key for key in missing if wanted[key].data_ptr() not in loaded]
-    if missing or unexpected:
-        problem = f"it lacks {missing[0]!r}" if missing else f"the model has no {unexpected[0]!r}"
-        raise FileError(
-            f"{path} does not fit the model: {problem} ({len(missing)} missing, {len(unexpected)} left over). "
-            "Name the model that these weights belong to."
-        )

@@ -6,41 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import fxquant
 from fxquant.cli import main
 from tests.support.checks import sqnr
 
+pytestmark = pytest.mark.usefixtures("workplace")
 MODELS = Path(__file__).with_name("own_models.py")
 NET = f"{MODELS}:picture_net"
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("fxquant.debug.profile.BUDGET", 0)
-    random = np.random.default_rng(0)
-    np.save("inputs.npy", random.normal(size=(12, 3, 10, 10)))
-    Path("photos/cats").mkdir(parents=True)
-    for index in range(3):
-        Image.fromarray(random.integers(256, size=(40, 50, 3), dtype=np.uint8)).save(
-            f"photos/cats/{index}.JPG"
-        )
-
-
-@pytest.fixture
-def run(capsys):
-    """Runs a command line that must succeed, and returns its JSON."""
-
-    def run(line, model=NET):
-        command, *rest = [model if word == "MODEL" else word for word in line.split()]
-        code, (out, run.errors) = main([command, *rest, "--json", "--traceback"]), capsys.readouterr()
-        assert code == 0
-        return json.loads(out, parse_constant=pytest.fail)
-
-    return run
 
 
 def test_quantize_then_inspect_and_bench_the_saved_model(run):
@@ -76,6 +49,34 @@ def test_the_saved_model_has_the_checkpoints_weights(run):
     with torch.no_grad():
         assert sqnr(model(x), fxquant.load("net.fxq")(x)) > 25
     assert "Calibrating" not in run.errors
+
+
+def test_a_poor_result_is_warned_of_and_fails_min_sqnr(run):
+    np.save("faint.npy", np.load("inputs.npy") / 1000)
+    line = "quantize MODEL --data faint.npy --eval-data inputs.npy --mode static -o net.fxq"
+    Path("net.fxq").write_text("earlier")
+    result = run(f"{line} --min-sqnr 20 --report net.html", f"{MODELS}:plain_net", code=1)
+    assert result["output_sqnr"] < 3
+    assert "below --min-sqnr 20" in run.errors.splitlines()[-1]
+    assert (result["files"], Path("net.fxq").read_text()) == (["net.html"], "earlier")
+
+    assert run(line, f"{MODELS}:plain_net")["files"] == ["net.fxq"]
+    assert "dB is poor" in run.errors
+    run("inspect net.fxq --float MODEL --data inputs.npy --min-sqnr 20", f"{MODELS}:plain_net", code=1)
+    run("inspect net.fxq --float MODEL --data faint.npy --min-sqnr 20", f"{MODELS}:plain_net")
+    assert "warning" not in run.errors
+
+
+def test_a_model_that_is_no_single_graph_keeps_its_class(run, capsys):
+    model = f"{MODELS}:Branching"
+    result = run("quantize MODEL --model-arg width=6 --data inputs.npy -o net.fxq", model)
+    assert (result["keeps_class"], result["int8_share"]) == (True, 1)
+    assert result["output_sqnr"] > 25
+    assert run("inspect net.fxq --float MODEL --model-arg width=6", model)["int8_share"] == 1
+    line = "bench net.fxq --float MODEL --model-arg width=6 --shape 1x3x9x9 --repeats 1"
+    assert run(line, model)["ms_by_kind"]["int8"] > 0
+    assert main(["inspect", "net.fxq"]) == 1
+    assert "Add --float" in capsys.readouterr().err
 
 
 def test_onnx_is_written_beside_the_model(run):
@@ -143,6 +144,8 @@ def test_a_hugging_face_folder_brings_its_tokenizer(run):
         (NET, "--data inputs.npy --report net.fxq", "named twice"),
         (NET, "--data inputs.npy --eval-data wrong.npy", "fails on batch 0"),
         (NET, "", "Pass --data"),
+        (NET, "--data inputs.npy --min-sqnr 20 --no-check", "Leave out --no-check"),
+        (NET, "--data inputs.npy --model-arg width=2", "unexpected keyword argument 'width'"),
         (f"{MODELS}:picture_nett", "--data inputs.npy", "Nearest: 'picture_net'"),
         (f"{MODELS}:not_a_model", "--data inputs.npy", "returned a str"),
         (f"{MODELS}:broken", "--data inputs.npy", "first line second line"),
@@ -186,6 +189,8 @@ def test_no_file_is_replaced_when_a_later_one_cannot_be_written(monkeypatch, cap
         ("bench --help", 0, "--threads"),
         ("bench net.fxq --thraeds 2", 2, "did you mean --threads?"),
         ("bench net.fxq --batch-size 0", 2, "whole number"),
+        ("inspect net.fxq --min-sqnr nan", 2, "decibels"),
+        ("inspect net.fxq --model-arg width", 2, "KEY=VALUE"),
         ("bench net.fxq --shape big", 2, "1x3x224x224"),
     ],
 )

@@ -12,7 +12,9 @@ from PIL import Image
 
 from fxquant import FxQuantError
 from fxquant.cli.data import draw
-from fxquant.cli.pictures import open_picture, picture_files
+from fxquant.cli.folders import files_in
+from fxquant.cli.pictures import SUFFIXES, open_picture
+from fxquant.cli.sounds import open_sound
 from tests.support.nets import net
 
 ORANGE, GREY, WHITE = (255, 128, 0), (128, 128, 128), (255, 255, 255)
@@ -24,7 +26,7 @@ def test_pictures_are_found_at_any_depth_and_strays_are_not(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).touch()
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
-    assert list(picture_files(tmp_path)) == [tmp_path / name for name in pictures]
+    assert list(files_in(tmp_path, SUFFIXES)) == [tmp_path / name for name in pictures]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,10 @@ def test_pictures_are_found_at_any_depth_and_strays_are_not(tmp_path):
         ("L", 128, "jpg", GREY),
         ("1", 1, "bmp", WHITE),
         ("I;16", 128 * 257, "png", GREY),
+        ("I;16", 2048, "png", GREY),
+        ("I", 128, "tif", GREY),
+        ("I", 128 * 257, "tif", GREY),
+        ("F", 128.0, "tif", GREY),
         ("F", 0.5, "tif", GREY),
         ("P", ORANGE, "gif", ORANGE),
         ("RGBA", (*ORANGE, 255), "png", ORANGE),
@@ -44,6 +50,35 @@ def test_pictures_are_found_at_any_depth_and_strays_are_not(tmp_path):
 def test_every_kind_of_picture_becomes_what_a_viewer_shows(mode, colour, suffix, seen, tmp_path):
     Image.new(mode, (8, 8), colour).save(tmp_path / f"a.{suffix}")
     assert open_picture(tmp_path / f"a.{suffix}").getpixel((3, 3)) == pytest.approx(seen, abs=2)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        np.int32([0, 2**19, 2**20]),
+        np.int32([-1000, 0, 1000]),
+        np.float32([-1, 0, 1]),
+        np.float32([np.nan, 300e3, 600e3]),
+    ],
+)
+def test_pictures_of_no_usual_range_are_stretched(levels, tmp_path):
+    Image.fromarray(levels[None]).save(tmp_path / "a.tif")
+    with pytest.warns(UserWarning, match="stretched"):
+        assert np.asarray(open_picture(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [("a.wav", 44_100, 2, "PCM_24"), ("a.WAV", 8_000, 1, "PCM_U8"), ("a.flac", 16_000, 1, "PCM_16")],
+)
+def test_every_kind_of_recording_becomes_mono_at_the_models_rate(name, rate, channels, subtype, tmp_path):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
+
+    pytest.importorskip("soundfile").write(
+        tmp_path / name, np.stack([tone(rate)] * channels, 1), rate, subtype
+    )
+    assert open_sound(tmp_path / name, 16_000)[200:-200] == pytest.approx(tone(16_000)[200:-200], abs=0.02)
 
 
 def test_exif_rotation_is_applied(tmp_path):
