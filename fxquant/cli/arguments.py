@@ -107,6 +107,7 @@ def _inspect(commands: Any) -> argparse.ArgumentParser:
     model = "a saved model; or a float model, to see what would be quantized"
     parser = _command(commands, "inspect", "show what is quantized, and which layers lose accuracy", model)
     add = parser.add_argument
+    add("--all-rows", action="store_true", help="list every op, and fold no repeats")
     formats = ", ".join(SUFFIXES)
     add("--graph", type=Path, action="append", default=[], metavar="FILE", help=f"write the graph: {formats}")
     add("--float", metavar="MODEL", help="compare with this float model, on --data")

@@ -59,7 +59,7 @@ def quantize(options: Namespace) -> Outcome:
     batches = calibration.batches(options.batch_size)
     quantized = converted(source, batches, options) if batches else converted_without_data(source, options)
     outcome = Outcome(data={"calibration_samples": len(calibration), "keeps_class": is_kept(quantized)})
-    example = (batches or checking[:1].batches(1) or [one_batch(source.module, source, options)])[0]
+    (single, *_) = (calibration or checking)[:1].batches(1) or [one_batch(source.module, source, options)]
     if checking and not options.no_check:
         _check(outcome, source, quantized, checking, options, shown=5)
     share = outcome.data.setdefault("int8_share", summary(quantized).int8_share)
@@ -68,9 +68,9 @@ def quantize(options: Namespace) -> Outcome:
     if outcome.failure is not None:
         outcome.failure += " No model was saved."
         return outcome.written()
-    models: dict[Path, Writer] = {options.output: functools.partial(save_warm, quantized, source, example)}
+    models: dict[Path, Writer] = {options.output: functools.partial(save_warm, quantized, source, single)}
     if options.onnx is not None:
-        args, kwargs = _call(quantized, example)
+        args, kwargs = _call(quantized, batches[0] if batches else single)
         models[options.onnx] = functools.partial(export_onnx, quantized, args, example_kwargs=kwargs)
     outcome.files = models | outcome.files
     if is_kept(quantized):
@@ -92,7 +92,7 @@ def inspect(options: Namespace) -> Outcome:
     elif options.data is None and source is not None and not is_kept(model):
         raise ConfigError("A comparison needs a saved model, --float MODEL and --data PATH.")
     table = summary(model)
-    outcome = Outcome([table.table()], table.to_dict())
+    outcome = Outcome([table.table() if options.all_rows else table.brief("--all-rows")], table.to_dict())
     for path, suffix in suffixes.items():
         outcome.files[path] = text_writer(dump.render(model, outline(model), suffix))
     if options.float and options.data and source is not None:

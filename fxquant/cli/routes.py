@@ -65,10 +65,23 @@ def converted(source: FloatModel, batches: list[Any], options: Namespace) -> nn.
 
 
 def converted_without_data(source: FloatModel, options: Namespace) -> nn.Module:
-    if options.config is not None or options.recipe != "default" or options.mode not in _WITHOUT_DATA:
-        raise ConfigError(f"--config, --recipe and modes other than {', '.join(_WITHOUT_DATA)} need --data.")
-    spec = {"": get_default_qconfig(mode="weight_only")} if options.mode == "weight_only" else None
-    return eager.quantize_dynamic(source.module, spec)
+    """Of a config, only its rules by name can apply, since the default for the rest needs calibration."""
+    rules = mapping_of(options).to_dict()
+    by_name = dict(rules.pop("module_name"))
+    usual = get_default_qconfig_mapping(mode=options.mode).to_dict()
+    if (
+        options.recipe != "default"
+        or options.mode not in _WITHOUT_DATA
+        or rules | {"module_name": []} != usual
+    ):
+        raise ConfigError(
+            f"Pass --data. Without it, only --mode {' or '.join(_WITHOUT_DATA[1:])} and a --config with nothing "
+            "but module_name rules can apply."
+        )
+    qconfig = get_default_qconfig(mode="weight_only" if options.mode == "weight_only" else "dynamic")
+    return eager.quantize_dynamic(
+        source.module, {"" if options.mode == "weight_only" else nn.Linear: qconfig} | by_name
+    )
 
 
 def save_warm(model: nn.Module, source: FloatModel, batch: Any, path: Path) -> None:

@@ -117,7 +117,9 @@ def _label(entry: Entry) -> list[str]:
 
 def _fill(entry: Entry) -> str:
     if entry.kind == "op":
-        return _FILLS["float" if entry.mode == "float" else "int8"]
+        # A prepared graph has yet to decide, and an op that it will fuse follows its layer.
+        is_open = entry.mode in ("auto", "fused")
+        return _OTHER_FILL if is_open else _FILLS["float" if entry.mode == "float" else "int8"]
     return _FILLS.get(entry.kind, _OTHER_FILL)
 
 

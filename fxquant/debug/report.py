@@ -5,6 +5,7 @@ import hashlib
 import html
 import string
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -18,6 +19,7 @@ from fxquant.debug.measurement import Measurement, measure
 from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import graphs_in, inside
 from fxquant.debug.profile import Profile, profile_calls, rolled_up, threads_in_words
+from fxquant.debug.shapes import shapes_on
 from fxquant.debug.tables import plain, printable, to_json
 from fxquant.eager.settings import settings_of
 from fxquant.io.files import PathLike, check_writable, replacing
@@ -46,12 +48,15 @@ def report(
 
 def measured_page(title: str, quantized: nn.Module, result: Measurement) -> str:
     times, worst = profile_calls(quantized, result.timed_on), result.comparison.worst
+    # The outline's shapes and counts are the example's, which need not be the input that was timed.
+    shapes = shapes_on(quantized, result.timed_on)
+    entries = [replace(entry, shape=shapes.get(entry.id), macs=0) for entry in outline(quantized)]
     data = {
-        "about": f"{_stage(quantized)}. Timed on {_described(result.timed_on)}, {threads_in_words(times)}",
+        "about": f"{_stage(quantized)}. Shapes and times for {_described(result.timed_on)}, {threads_in_words(times)}",
         "figures": result.figures,
         "worst": worst and worst.name,
         "msByKind": times.ms_by_kind,
-        "nodes": _measured_nodes(outline(quantized), result.comparison, times, result.histograms),
+        "nodes": _measured_nodes(entries, result.comparison, times, result.histograms),
         "modules": [row for row in rolled_up(times).rows if row.total_ms > row.self_ms],
     }
     return _page(title, data)
@@ -118,7 +123,7 @@ def _page(title: str, data: Mapping[str, Any]) -> str:
     def asset(name: str) -> str:
         return (resources.files("fxquant.debug") / "page" / name).read_text("utf-8")
 
-    script = "\n".join(map(asset, ("common.js", "graph.js", "charts.js", "table.js", "main.js")))
+    script = "\n".join(map(asset, ("common.js", "graph.js", "charts.js", "table.js", "search.js", "main.js")))
     return string.Template(asset("page.html")).substitute(
         title=html.escape(printable(title)),
         style=asset("page.css"),

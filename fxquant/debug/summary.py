@@ -1,6 +1,8 @@
 """What was quantized, what was not, and why."""
 
-from collections import defaultdict
+import re
+import textwrap
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,15 +10,17 @@ from torch import nn
 
 from fxquant.capture.batches import Arguments, as_arguments
 from fxquant.core.errors import ConfigError
+from fxquant.debug.folding import folded, grouped, pattern, without_numbers
 from fxquant.debug.outline import Entry, outline
 from fxquant.debug.parts import graphs_in, is_kept
 from fxquant.debug.profile import WHOLE, macs_by_name
 from fxquant.debug.size_limits import SizeLimit, size_limits
 from fxquant.debug.surroundings import estimated_macs
-from fxquant.debug.tables import Column, Result
+from fxquant.debug.tables import Column, Result, printable, text_table
 
 _QUANTIZED = ("auto", "static", "dynamic", "int16", "weight_only")
-_LIMITS_SHOWN = 10
+_LIMITS_SHOWN, _CAUSES_SHOWN = 10, 4
+_FUSED_WIDTH = 60
 _OUTSIDE = "it lies outside the converted parts"
 
 
@@ -39,6 +43,8 @@ class Summary(Result):
     """What the graphs ask of the inputs' sizes. A call that breaks one is refused."""
     is_estimate: bool = False
     """The work of float layers around the converted parts is a guess, as there was no example."""
+    regions: int = 0
+    """How many runs of ops are each one native call. 0 before conversion."""
 
     _columns = (
         *map(Column, ("layer", "op", "mode", "kernel")),
@@ -63,6 +69,7 @@ class Summary(Result):
             lines.append(
                 "That is an estimate for the layers around the converted parts. Pass example_inputs to count."
             )
+        lines += self._counts() + self._float_work()
         if self.size_limits:
             lines.append("The graph holds only for these sizes:")
         for limit in self.size_limits[:_LIMITS_SHOWN]:
@@ -70,6 +77,59 @@ class Summary(Result):
         if more := len(self.size_limits[_LIMITS_SHOWN:]):
             lines.append(f"    ... and {more} more in size_limits")
         return lines
+
+    def _counts(self) -> list[str]:
+        modes = Counter(row.mode for row in self.rows if row.macs)
+        layers = ", ".join(f"{count} {mode}" for mode, count in modes.most_common())
+        lines = [f"Calls of layers: {layers}."] if modes else []
+        if self.regions:
+            lines.append(f"Int8 regions, of one native call each: {self.regions}.")
+        if others := Counter(row.op for row in self.rows if not row.macs and row.kernel == "torch"):
+            ops = ", ".join(f"{count} {op}" for op, count in others.most_common(_CAUSES_SHOWN))
+            lines.append(f"Other ops left to torch: {ops}{', ...' * (len(others) > _CAUSES_SHOWN)}.")
+        return lines
+
+    def _float_work(self) -> list[str]:
+        """The layers that stay in float, by reason, with the most work first."""
+        total = sum(row.macs for row in self.rows)
+        floats = (row for row in self.rows if row.macs and row.mode == "float")
+        causes = grouped(floats, lambda row: without_numbers("; ".join(row.notes)))
+        causes.sort(key=lambda rows: -sum(row.macs for row in rows))
+        lines = ["In float:"] if causes else []
+        for rows in causes[:_CAUSES_SHOWN]:
+            share, why = sum(row.macs for row in rows) / total, pattern("; ".join(row.notes) for row in rows)
+            lines.append(f"    {share:.1%} in {pattern(row.name for row in rows)}{f': {why}' if why else ''}")
+        if more := len(causes[_CAUSES_SHOWN:]):
+            lines.append(f"    ... and layers with {more} more reasons")
+        return lines
+
+    def __repr__(self) -> str:
+        return self.brief()
+
+    def brief(self, unfolded: str = ".table()") -> str:
+        """What matters first, and then the rows with their repeats folded. `unfolded` says how to see all."""
+        groups, lead = folded(self.rows), [*map(printable, self._conclusions()), ""]
+        if len(groups) == len(self.rows):
+            return "\n".join([*lead, text_table(self._columns, [self._cells(row) for row in self.rows])])
+        cells = [(str(len(rows)), *self._cells(_joined(rows))) for rows in groups]
+        table = text_table((Column("count", numeric=True), *self._columns), cells)
+        return "\n".join(
+            [*lead, table, "", f"Repeats are folded. {unfolded} gives all {len(self.rows)} rows."]
+        )
+
+
+def _joined(rows: list[Row]) -> Row:
+    kernels = list(dict.fromkeys(row.kernel for row in rows))
+    ends = (re.sub(r".*[.:]|#\d+$", "", name) for row in rows for name in row.fused)
+    fused = ", ".join(dict.fromkeys(ends))
+    return replace(
+        rows[0],
+        name=pattern(row.name for row in rows),
+        kernel=kernels[0] + ", ..." * (len(kernels) > 1),
+        macs=sum(row.macs for row in rows),
+        fused=(textwrap.shorten(fused, _FUSED_WIDTH, placeholder=" ..."),),
+        notes=(pattern("; ".join(row.notes) for row in rows),),
+    )
 
 
 def summary(model: nn.Module, example_inputs: Any = None) -> Summary:
@@ -103,7 +163,8 @@ def summary_on(model: nn.Module, arguments: Arguments | None) -> Summary:
     is_guessed = bool(around) or (
         is_kept(model) and any(e.mode == "float" and e.macs and not e.shape for e in entries)
     )
-    return Summary(tuple(rows), size_limits(model), is_estimate=arguments is None and is_guessed)
+    regions = len({entry.region for entry in entries if entry.region})
+    return Summary(tuple(rows), size_limits(model), arguments is None and is_guessed, regions)
 
 
 def _share_out(rows: list[Row], counted: dict[str, int]) -> None:

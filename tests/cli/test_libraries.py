@@ -150,6 +150,15 @@ def test_a_language_model_needs_no_data_and_generates(run):
     assert sqnr(expected, actual) > 20
 
 
+def test_a_language_model_takes_the_suggested_config_without_data(run, monkeypatch):
+    monkeypatch.setenv("FXQUANT_GRAPHS", "0")
+    gpt2_folder(transformers.GPT2LMHeadModel)
+    Path("int8.json").write_text('{"module_name": {"transformer.h.0.mlp.c_fc": null}}')
+    assert 0.5 < run("quantize hf:gpt -o net.fxq --config int8.json --no-check")["int8_share"] < 0.9
+    with pytest.raises(fxquant.FxQuantError, match="Pass --data"):
+        run("quantize hf:gpt -o net.fxq --mode static")
+
+
 def recordings():
     Path("sounds").mkdir()
     Path("sounds/cut.wav").write_bytes(b"RIFF")

@@ -200,3 +200,28 @@ def test_checks_that_fix_no_size_are_not_listed(frontend):
     model(sequence())
     limits = fxquant.summary(converted_on(model, (sequence(),), frontend=frontend)).size_limits
     assert {limit.condition for limit in limits} <= {"x.shape[2] == 8"}
+
+
+def test_a_long_summary_leads_with_what_matters_and_folds_repeats():
+    def forward(m, x):
+        for _ in range(10):
+            for block in m.blocks:
+                x = nn.functional.softsign(block(x))
+        return m.head(x)
+
+    model = net(forward, blocks=nn.ModuleList(nn.Linear(8, 8) for _ in range(3)), head=nn.Linear(8, 80))
+    mapping = fxquant.get_default_qconfig_mapping(mode="dynamic").set_module_name("head", None)
+    result = fxquant.summary(converted_on(model, (sequence(),), mapping))
+    lines = repr(result).splitlines()
+    assert lines[:6] == [
+        "75.0% of the multiply-adds with weights are int8.",
+        "Calls of layers: 30 dynamic, 1 float.",
+        "Int8 regions, of one native call each: 30.",
+        "Other ops left to torch: 30 softsign.",
+        "In float:",
+        f"    25.0% in head: {result.rows[-1].notes[0]}",
+    ]
+    (blocks,) = (line.split() for line in lines if "blocks" in line)
+    assert blocks[:4] == ["30", "blocks.*#*", "linear", "dynamic"] and f"{30 * ROWS * 64:,}" in blocks
+    assert len(lines) < 20
+    assert len(result.rows) == len(result.to_dict()["rows"]) == 61 < len(result.table().splitlines())

@@ -53,9 +53,20 @@ def _without_cache(module: Any) -> Callable[[Any, Any], object]:
         for path in paths:
             converted.get_submodule(path).config.use_cache = True
         prompt = {key: value for key, value in batch.items() if not key.startswith("decoder_")}
-        return converted.generate(**prompt, max_new_tokens=4, min_new_tokens=4, do_sample=False)
+        return _generated(converted, **prompt, max_new_tokens=4, min_new_tokens=4, do_sample=False)
 
     return generate
+
+
+def _generated(module: Any, **arguments: Any) -> Any:
+    """Without transformers' advice on these arguments, which are not the user's."""
+    logging = require("transformers").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        return module.generate(**arguments)
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _with_inputs(module: Any, name: str, options: Namespace) -> FloatModel:
@@ -113,8 +124,8 @@ def _features(extractor: Any, module: Any, wave: Any) -> dict[str, torch.Tensor]
     batch = dict(extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt"))
     if module.config.is_encoder_decoder and module.can_generate():
         room = getattr(module.config, "max_target_positions", 2 * _TRANSCRIPT_TOKENS) // 2
-        said = module.generate(
-            **batch, max_new_tokens=min(_TRANSCRIPT_TOKENS, room), return_dict_in_generate=True
+        said = _generated(
+            module, **batch, max_new_tokens=min(_TRANSCRIPT_TOKENS, room), return_dict_in_generate=True
         )
         batch["decoder_input_ids"] = said["sequences"][:, :-1]
     return batch

@@ -3,7 +3,7 @@
 const UNMEASURED = "#f1f2f4";
 const REDS = [[255, 247, 232], [253, 200, 130], [236, 112, 60], [160, 20, 28]];
 const BLUES = [[240, 246, 254], [170, 203, 238], [76, 132, 206], [22, 52, 124]];
-const PRECISIONS = { int8: "#b9e2c8", float: "#fbd9a5", rounding: "#d8d2f2" };
+const PRECISIONS = { int8: "#b9e2c8", float: "#fbd9a5", undecided: "#cfdcea", rounding: "#d8d2f2" };
 
 function mix(stops, level) {
   const position = level * (stops.length - 1), index = Math.min(Math.floor(position), stops.length - 2);
@@ -26,11 +26,13 @@ function ramp(stops, level, figure, labels) {
 
 function colouringsFor(nodes) {
   const colourings = {};
-  const errors = nodes.map((node) => node.own).filter(Number.isFinite);
-  if (nodes.some((node) => known(node.own))) {
-    const [best, worst] = [50, Math.floor(errors.reduce((a, b) => Math.min(a, b), 20))];
-    const level = (node) => (known(node.own) ? clamp((best - node.own) / (best - worst), 0, 1) : null);
-    colourings.Error = ramp(REDS, level, (node) => show.decibels(node.own), [`own SQNR ${best} dB`, `${worst} dB`]);
+  const hasEffects = nodes.some((node) => Number.isFinite(node.effect));
+  const [key, label, poor] = hasEffects ? ["effect", "effect on the output", 30] : ["own", "own SQNR", 20];
+  if (nodes.some((node) => known(node[key]))) {
+    const lowest = nodes.map((node) => node[key]).filter(Number.isFinite).reduce((a, b) => Math.min(a, b), poor);
+    const [best, worst] = [poor + 30, Math.floor(lowest)];
+    const level = (node) => (known(node[key]) ? clamp((best - node[key]) / (best - worst), 0, 1) : null);
+    colourings.Error = ramp(REDS, level, (node) => show.decibels(node[key]), [`${label} ${best} dB`, `${worst} dB`]);
   }
   const slowest = nodes.reduce((most, node) => Math.max(most, node.ms ?? 0), 0);
   if (slowest) {
@@ -38,11 +40,8 @@ function colouringsFor(nodes) {
     colourings.Time = ramp(BLUES, level, (node) => show.time(node.ms), ["self time 0", show.time(slowest)]);
   }
   const most = nodes.reduce((most, node) => Math.max(most, node.macs), 1);
-  const precision = (node) => {
-    if (node.kind === "op") return node.mode === "float" ? "float" : "int8";
-    return node.kind === "observer" ? "rounding" : node.kind;
-  };
-  const colour = (node) => PRECISIONS[precision(node)] ?? UNMEASURED;
+  const colour = (node) => PRECISIONS[node.precision] ?? UNMEASURED;
+  const present = Object.entries(PRECISIONS).filter(([name]) => nodes.some((node) => node.precision === name));
   colourings.Precision = {
     figure: (node) => (node.shape ?? []).join("\u00d7"),
     height: (node) => 0.2 + (0.8 * node.macs) / most,
@@ -51,7 +50,7 @@ function colouringsFor(nodes) {
     isDark: () => false,
     legend: () => [
       "height is MACs",
-      ...Object.entries(PRECISIONS).flatMap(([name, fill]) => [make("i", { style: `background: ${fill}` }), name]),
+      ...present.flatMap(([name, fill]) => [make("i", { style: `background: ${fill}` }), name]),
     ],
   };
   return colourings;
@@ -95,7 +94,7 @@ class Strip {
 
 /** Counts are on a log scale, since the few values in the tails are what a range is chosen by. */
 function histogramFigure(histogram) {
-  const { counts, start, stop, low, high, step } = histogram, [width, height] = [256, 98];
+  const { counts, start, stop, low, high, step } = histogram, [width, height] = [256, 88];
   const x = (value) => (width * (value - start)) / (stop - start), binWidth = width / counts.length;
   const top = Math.log1p(Math.max(...counts)) || 1, total = counts.reduce((a, b) => a + b, 0);
   const bars = { kept: "", clipped: "" };
@@ -106,7 +105,7 @@ function histogramFigure(histogram) {
   });
   const seen = total ? `values ${show.number(histogram.least)} to ${show.number(histogram.greatest)}, ` : "";
   return make("figure", { title: "Log counts. The dashed lines are the chosen range." },
-    make("figcaption", {}, make("b", {}, visible(histogram.name)),
+    make("figcaption", {}, keepingEnd(visible(histogram.name), "b"),
       total ? `${seen}${show.share(histogram.clipped / total)} clipped` : "no finite values"),
     draw("svg", { viewBox: `0 0 ${width} ${height + 18}`, role: "img" },
       draw("rect", { class: "range", x: x(low), width: x(high) - x(low), height }),

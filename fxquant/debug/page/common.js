@@ -16,6 +16,31 @@ const make = (tag, attributes = {}, ...children) => fill(document.createElement(
 const draw = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+/** One line of text, which loses its start if there is no room. */
+const keepingEnd = (text, tag = "span") => make(tag, { class: "end", title: text }, make("bdi", { dir: "ltr" }, text));
+
+/** The attributes of something that Tab reaches, and that a click, Enter or Space presses. */
+const pressable = (action) => ({
+  tabindex: 0,
+  onclick: action,
+  onkeydown: (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    action();
+  },
+});
+
+/** A line of code and its Copy button. `navigator.clipboard` would be missing on a page that plain HTTP serves. */
+function copyable(label, line) {
+  const code = keepingEnd(line, "code"), button = make("button", { "aria-live": "polite" }, "Copy");
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(code.firstChild);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl + C";
+  });
+  button.addEventListener("blur", () => (button.textContent = "Copy"));
+  return make("div", { class: "fix" }, label, code, button);
+}
+
 const known = (value) => value !== null && value !== undefined && !Number.isNaN(value);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const visible = (text) => text.replace(/[\u0000-\u001f]/g, (c) => JSON.stringify(c).slice(1, -1));

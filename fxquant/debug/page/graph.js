@@ -65,8 +65,10 @@ class GraphView {
   drawAround(y, reach) {
     if (!this.colouring || (this.drawn && this.drawn[0] <= y - reach && y + reach <= this.drawn[1])) return;
     const [top, bottom] = (this.drawn = [y - 2 * reach, y + 2 * reach]);
-    const edges = this.edges.filter(({ from, to }) => to.y >= top && from.y <= bottom).map(({ from, to, d }) =>
-      draw("path", { class: from === this.selected || to === this.selected ? "edge near" : "edge", d }));
+    // Edges share lanes, so those of the selected node are drawn last.
+    const isNear = ({ from, to }) => from === this.selected || to === this.selected;
+    const edges = this.edges.filter(({ from, to }) => to.y >= top && from.y <= bottom).sort((a, b) => isNear(a) - isNear(b))
+      .map((edge) => draw("path", { class: isNear(edge) ? "edge near" : "edge", d: edge.d }));
     const shapes = this.nodes.filter((node) => node.y >= top && node.y <= bottom).map((node) => this.shape(node));
     this.canvas.replaceChildren(...edges, ...shapes);
   }

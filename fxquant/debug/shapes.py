@@ -1,0 +1,46 @@
+"""The shapes in a model's graphs on a given input, as opposed to the example."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.capture.batches import Arguments
+from fxquant.capture.structure import cloned
+from fxquant.debug.parts import evaluating, graphs_in, inside
+from fxquant.debug.replay import Walker
+from fxquant.eager.graphs.gate import fused_parts
+from fxquant.graph.edits import module_of
+from fxquant.nn.region import Region
+from fxquant.program import shapes
+
+
+def shapes_on(model: nn.Module, arguments: Arguments) -> dict[str, tuple[int, ...]]:
+    """By the ids of the outline's entries. Of a graph that is called several times, in its first call."""
+    graphs, calls, found = graphs_in(model) | fused_parts(model), dict[str, Arguments](), {}
+
+    def note(path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.setdefault(path, (cloned(args), cloned(kwargs)))
+
+    with evaluating(model), contextlib.ExitStack() as hooks:
+        for path, graph in graphs.items():
+            hooks.enter_context(
+                graph.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True)
+            )
+        model(*cloned(arguments[0]), **cloned(arguments[1]))
+    with evaluating(model):
+        for path, call in calls.items():
+            own: dict[str, Any] = {}
+            for node, value in Walker(graphs[path], call).walk():
+                if isinstance(value, torch.Tensor):
+                    own[node.name] = value.shape
+                elif isinstance(region := module_of(node), Region):
+                    sources: Any = node.args
+                    inner = shapes.infer(
+                        region.program, region.constants, [own[each.name] for each in sources]
+                    )
+                    own |= {f"{node.name}/{name}": shape for name, shape in inner.items()}
+            found |= {inside(path, name): tuple(shape) for name, shape in own.items()}
+    return found
