@@ -1,4 +1,4 @@
-"""Quantizes many libraries' models with no edits to them, and prints how much is int8 and how near to float.
+"""Quantizes many libraries' models with no edits to them, and prints the error of those with trained weights.
 
     python -m benchmarks.coverage [--data FOLDER] [--cache FOLDER] [REGEX ...]
 
@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,7 @@ from fxquant.nn.region import Region
 CALIBRATION = 8
 LEAST_SHARE = 0.95
 LEAST_CAPTURED_DB = 60
-HEADERS = (
-    "model",
-    "weights",
-    "front end",
-    "regions",
-    "int8 MACs",
-    "SQNR, dB",
-    "at a second size",
-    "float, 8-bit input",
-)
+HEADERS = ("Model", "Front end", "Regions", "SQNR of the first output, dB", "At a second size")
 
 
 def measure(entry: Entry, data: Path | None) -> dict[str, Any]:
@@ -54,9 +46,6 @@ def measure(entry: Entry, data: Path | None) -> dict[str, Any]:
         "regions": sum(isinstance(module, Region) for module in quantized.modules()),
         "share": fxquant.summary(quantized).int8_share,
         "sqnr": _sqnr(expected, _call(quantized, held_out)),
-        "noisy_input": None
-        if isinstance(held_out, dict)
-        else _sqnr(expected, _call(model, _rounded(held_out))),
         "captured": _sqnr(expected, _call(prepared, held_out)),
     }
     if not result["captured"] > LEAST_CAPTURED_DB:
@@ -79,11 +68,6 @@ def _check_detector(detector: Any, backbone: nn.Module, pictures: list[torch.Ten
     for want, got in zip(expected, detector(pictures), strict=True):
         if want.keys() != got.keys() or not got["boxes"].isfinite().all():
             raise RuntimeError("the detector's results have another form with the quantized backbone")
-
-
-def _rounded(batch: Batch) -> Batch:
-    """The inputs on a 255-step grid. What that alone does to the float model shows how touchy it is."""
-    return map_leaves(batch, lambda x: (x / (step := (x.max() - x.min()) / 255)).round() * step)
 
 
 def _part(batch: Batch, start: int, stop: int | None) -> Batch:
@@ -120,21 +104,17 @@ def _result_for(name: str, data: Path | None, cache: Path | None) -> dict[str, A
 
 
 def _row(name: str, result: dict[str, Any]) -> list[Any]:
-    weights = "trained" if ZOO[name].pretrained else "random"
-    if "error" in result:
-        return [name, weights, "FAILED"]
-    other = "float is fixed" if result["other_size"] is None else f"{result['other_size']:.1f}"
-    noisy = "" if result.get("noisy_input") is None else f"{result['noisy_input']:.1f}"
-    return [
-        name,
-        weights,
-        result["frontend"],
-        result["regions"],
-        f"{result['share']:.1%}",
-        f"{result['sqnr']:.1f}",
-        other,
-        noisy,
-    ]
+    other = "fixed in float" if result["other_size"] is None else f"{result['other_size']:.1f}"
+    return [name, result["frontend"], result["regions"], f"{result['sqnr']:.1f}", other]
+
+
+def _by_library(results: dict[str, dict[str, Any]]) -> list[tuple[str, str]]:
+    """Only names and regions: a random network magnifies any error, so its SQNR says nothing of a trained one's."""
+    models = defaultdict(list)
+    for name, result in results.items():
+        library, _, model = name.partition("/")
+        models[library].append(model + f" ({result['regions']})" * (result["regions"] > 1))
+    return [(library, ", ".join(names)) for library, names in models.items()]
 
 
 def main() -> None:
@@ -147,9 +127,14 @@ def main() -> None:
     options = parser.parse_args()
     names = [name for name in ZOO if any(re.search(pattern, name) for pattern in options.patterns)]
     results = {name: _result_for(name, options.data, options.cache) for name in names}
-    rows = [_row(name, result) for name, result in results.items()]
-    print(tabulate(rows, HEADERS, tablefmt="github", disable_numparse=True))
-    sys.exit(any(result.get("share", 0) < LEAST_SHARE for result in results.values()))
+    passed = {name: result for name, result in results.items() if result.get("share", 0) >= LEAST_SHARE}
+    trained = [_row(name, result) for name, result in passed.items() if ZOO[name].pretrained]
+    random = _by_library({name: result for name, result in passed.items() if not ZOO[name].pretrained})
+    for rows, headers in ((trained, HEADERS), (random, ("Library", "Models"))):
+        print(tabulate(rows, headers, tablefmt="github", disable_numparse=True), end="\n\n")
+    print(f"Least int8 share: {min((result['share'] for result in passed.values()), default=0):.1%}.")
+    if failed := [name for name in results if name not in passed]:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

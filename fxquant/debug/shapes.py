@@ -19,7 +19,8 @@ from fxquant.program import shapes
 
 def shapes_on(model: nn.Module, arguments: Arguments) -> dict[str, tuple[int, ...]]:
     """By the ids of the outline's entries. Of a graph that is called several times, in its first call."""
-    graphs, calls, found = graphs_in(model) | fused_parts(model), dict[str, Arguments](), {}
+    graphs, calls = graphs_in(model) | fused_parts(model), dict[str, Arguments]()
+    found: dict[str, tuple[int, ...]] = {}
 
     def note(path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         calls.setdefault(path, (cloned(args), cloned(kwargs)))

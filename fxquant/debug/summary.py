@@ -19,7 +19,7 @@ from fxquant.debug.surroundings import estimated_macs
 from fxquant.debug.tables import Column, Result, printable, text_table
 
 _QUANTIZED = ("auto", "static", "dynamic", "int16", "weight_only")
-_LIMITS_SHOWN, _CAUSES_SHOWN = 10, 4
+_LIMITS_SHOWN, _CAUSES_SHOWN = 5, 4
 _FUSED_WIDTH = 60
 _OUTSIDE = "it lies outside the converted parts"
 
@@ -44,7 +44,7 @@ class Summary(Result):
     is_estimate: bool = False
     """The work of float layers around the converted parts is a guess, as there was no example."""
     regions: int = 0
-    """How many runs of ops are each one native call. 0 before conversion."""
+    """How many runs of kernels lie between the ops that torch runs. 0 before conversion."""
 
     _columns = (
         *map(Column, ("layer", "op", "mode", "kernel")),
@@ -83,10 +83,10 @@ class Summary(Result):
         layers = ", ".join(f"{count} {mode}" for mode, count in modes.most_common())
         lines = [f"Calls of layers: {layers}."] if modes else []
         if self.regions:
-            lines.append(f"Int8 regions, of one native call each: {self.regions}.")
+            lines.append(f"Int8 regions: {self.regions}.")
         if others := Counter(row.op for row in self.rows if not row.macs and row.kernel == "torch"):
             ops = ", ".join(f"{count} {op}" for op, count in others.most_common(_CAUSES_SHOWN))
-            lines.append(f"Other ops left to torch: {ops}{', ...' * (len(others) > _CAUSES_SHOWN)}.")
+            lines.append(f"Other ops left to torch: {ops}{' and others' * (len(others) > _CAUSES_SHOWN)}.")
         return lines
 
     def _float_work(self) -> list[str]:
@@ -120,7 +120,7 @@ class Summary(Result):
 
 def _joined(rows: list[Row]) -> Row:
     kernels = list(dict.fromkeys(row.kernel for row in rows))
-    ends = (re.sub(r".*[.:]|#\d+$", "", name) for row in rows for name in row.fused)
+    ends = (re.sub(r".*[.:](?=\D)|#\d+$", "", name) for row in rows for name in row.fused)
     fused = ", ".join(dict.fromkeys(ends))
     return replace(
         rows[0],

@@ -216,7 +216,7 @@ def test_a_long_summary_leads_with_what_matters_and_folds_repeats():
     assert lines[:6] == [
         "75.0% of the multiply-adds with weights are int8.",
         "Calls of layers: 30 dynamic, 1 float.",
-        "Int8 regions, of one native call each: 30.",
+        "Int8 regions: 30.",
         "Other ops left to torch: 30 softsign.",
         "In float:",
         f"    25.0% in head: {result.rows[-1].notes[0]}",

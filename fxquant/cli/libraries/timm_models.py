@@ -37,8 +37,8 @@ def from_timm(name: str, checkpoint: Checkpoint | None, options: Namespace) -> F
     module = build(**settings) if settings else module
     if checkpoint is not None:
         if "img_size" not in settings and checkpoint.misfits(module):
-            module, size = _with_fitting_size(checkpoint, module, lambda n: build(**settings, img_size=n))
-            settings |= size
+            module, resized = _with_fitting_size(checkpoint, module, lambda n: build(**settings, img_size=n))
+            settings |= resized
         say_inferred(settings, options)
         checkpoint.load_into(module)
     size = (settings | dict(options.model_arg)).get("img_size")
