@@ -35,13 +35,13 @@ def test_random_geometries(check):
         checked += 1
 
 
-@pytest.mark.parametrize("depth", [256, 257, 505, 5001])
+@pytest.mark.parametrize("depth", [256, 257, 505, 70001])
 def test_the_largest_sums_do_not_overflow(check, depth):
     values = torch.tensor([-128, 127] * 10, dtype=torch.int8)[:, None].repeat(1, depth)
     fields = STATIC | {"input_grid": ActivationQParams(1.0, 1, 0, 65535)}
     program, constants, _ = layer_case(Linear, values.shape, (1, depth), values=values, **fields)
     constants["scale"], constants["bias"] = torch.ones(20), torch.zeros(20)
-    levels = torch.randint(-1, 65535, (29, depth))
+    levels = torch.randint(-1, 65535, (29 if depth < 1000 else 3, depth))
     levels[0], levels[1] = -1, 65534
     (y,) = check(program, constants, [levels.float()])([levels.float()])
     assert torch.equal(y, (levels @ values.long().T).float())

@@ -48,7 +48,8 @@ class LayerKernel(BaseLayerKernel):
         if terms * _LARGEST_TERM < 2**31:
             return True
         weights = problem.centred_weights(step, constants)
-        return bool(255 * problem.channel_sums(weights, absolute=True).max() < 2**31)
+        # Sums of bytes must fit int32. Those of 16-bit inputs are taken in chunks, so only the weights' must.
+        return bool((1 if step.is_wide else 255) * problem.channel_sums(weights, absolute=True).max() < 2**31)
 
     def __init__(self, step: Layer, resources: Resources) -> None:
         super().__init__(step, resources)
@@ -80,7 +81,9 @@ class LayerKernel(BaseLayerKernel):
         # A sum of 16-bit inputs that ends within int32 is exact, however it wraps around on the way.
         is_large = self.step.is_wide and bool(largest_sums.max() * (WORD_MAX // 255) >= 2**31)
         if self.step.is_wide:
-            in_planes = all(self._suits_planes(filter, batch, own, is_large) for filter, own in shaped)
+            in_planes = bool(largest_sums.max() < 2**31) and all(
+                self._suits_planes(filter, batch, own, is_large) for filter, own in shaped
+            )
             self._levels = "planes" if in_planes else "words"
         if self.step.rounds_input:
             self._dynamic = DynamicInput(self.step, self.axis, self.resources, self._levels)

@@ -1,7 +1,8 @@
 """The matrix product for 16-bit inputs, whose sums outgrow int32 after a few hundred terms.
 
 Rows are cut into chunks so short that no sum of one can overflow. The chunks' sums are added up in float64, which
-is exact: a layer's sums of bytes fit int32, so these stay below 2**40. The total is rounded to float32 once.
+is exact: a channel's weights add up to less than 2**31, so these stay below 2**47. The total is rounded to
+float32 once.
 """
 
 import torch
