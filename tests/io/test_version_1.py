@@ -55,3 +55,12 @@ def test_programs_keep_the_names_that_files_use():
         fields = dataclasses.fields(classes[name])
         required = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
         assert required <= set(old_fields) <= {f.name for f in fields}, name
+
+
+@pytest.mark.parametrize("name", ["int16_v1", "int16_reference_v1", "int16_kept_v1"])
+def test_16_bit_layers(name):
+    """The first layer has a fixed range, and the others find their own."""
+    stored = safetensors.torch.load_file(FIXTURES / "int16_v1.safetensors")
+    model = fxquant.load(FIXTURES / f"{name}.fxq", **({"into": small_cnn()} if "kept" in name else {}))
+    assert sqnr(stored["y"], model(stored["x"]).detach()) > 70
+    assert [row.mode for row in fxquant.summary(model).rows if row.op == "conv"] == ["int16"] * 3
