@@ -9,14 +9,24 @@ import operator
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import safetensors
 import safetensors.torch
 import torch
 
 from fxquant.core.json_text import parse_json
-from fxquant.io.files import FileError, PathLike, reading, replacing
+from fxquant.io.files import (
+    FileError,
+    FileLike,
+    PathLike,
+    file_name,
+    is_file_object,
+    read_from,
+    reading,
+    replacing,
+    write_to,
+)
 
 MAX_HEADER_BYTES = 32 * 2**20
 
@@ -34,16 +44,21 @@ class Contents:
 
 
 def write(
-    path: PathLike, kind: str, version: int, tensors: Mapping[str, torch.Tensor], document: Mapping[str, Any]
+    path: FileLike, kind: str, version: int, tensors: Mapping[str, torch.Tensor], document: Mapping[str, Any]
 ) -> None:
-    """Write atomically: a kill or a full disk leaves an earlier file at `path` whole."""
+    """A path is written atomically: a kill or a full disk leaves an earlier file there whole."""
     data = encode(kind, version, tensors, document)
-    with replacing(path) as draft:
+    if is_file_object(path):
+        write_to(path, data)
+        return
+    with replacing(cast(PathLike, path)) as draft:
         draft.write_bytes(data)
 
 
-def read(path: PathLike, kind: str, newest_version: int) -> Contents:
-    with reading(path) as source, source.open("rb") as file:
+def read(path: FileLike, kind: str, newest_version: int) -> Contents:
+    if is_file_object(path):
+        return decode(read_from(path), kind, newest_version, file_name(path))
+    with reading(cast(PathLike, path)) as source, source.open("rb") as file:
         # The header comes first, so that a large file of the wrong sort or size is refused without being read.
         size = os.fstat(file.fileno()).st_size
         header = file.read(_header_length(file.read(_LENGTH_BYTES), size, str(path)))

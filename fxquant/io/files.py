@@ -1,16 +1,19 @@
 """Replacing a file in one step, and turning file errors into messages."""
 
 import contextlib
+import io
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from fxquant.core.errors import FxQuantError, warn
 from fxquant.io.permissions import copy_permissions
 
 PathLike = str | os.PathLike[str]
+FileLike = PathLike | IO[bytes]
 
 
 class FileError(FxQuantError):
@@ -21,6 +24,44 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise FileError(f"Expected the path of a file, but got a {type(path).__name__} that is none.")
     return Path(path)
+
+
+def is_file_object(file: object) -> bool:
+    return not isinstance(file, str | os.PathLike) and (hasattr(file, "read") or hasattr(file, "write"))
+
+
+def file_name(file: FileLike) -> str:
+    """For messages."""
+    if not is_file_object(file):
+        return str(file)
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) else f"the {type(file).__name__}"
+
+
+def write_to(file: Any, data: bytes) -> None:
+    """From the file object's position on. It stays open."""
+    try:
+        rest = memoryview(data)
+        while rest:
+            count = file.write(rest)  # an unbuffered file may take only a part
+            if not count and isinstance(file, io.RawIOBase):
+                raise OSError("it takes no more data")
+            rest = rest[count or len(rest) :]
+    except (AttributeError, OSError, TypeError, ValueError) as error:
+        raise FileError(f'Cannot write {file_name(file)}: {error}. Open it with mode "wb".') from error
+
+
+def read_from(file: Any) -> bytes:
+    """All that follows the file object's position."""
+    try:
+        data = bytes(memoryview(file.read()))
+    except (AttributeError, OSError, TypeError, ValueError) as error:
+        raise FileError(f'Cannot read {file_name(file)}: {error}. Open it with mode "rb".') from error
+    if not data:
+        raise FileError(
+            f"There is nothing left to read in {file_name(file)}. After writing it, call seek(0)."
+        )
+    return data
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from fxquant.graph.frozen import NodeRecord
 from fxquant.graph.meta import FRONTEND, PRESERVED, STAGE
 from fxquant.graph.model import Model
 from fxquant.io import container
-from fxquant.io.files import FileError, PathLike
+from fxquant.io.files import FileError, FileLike, file_name
 from fxquant.io.saved import kept
 from fxquant.io.saved.attributes import read_attribute, write_attribute
 from fxquant.io.saved.nodes import read_graph, write_node
@@ -33,8 +33,11 @@ MAX_PATH_PARTS = 64
 _STAGES = {"lowered": "converted", "reference": "reference"}
 
 
-def save(model: nn.Module, path: PathLike) -> None:
-    """Write a converted or reference model to one file with no code in it, which `load` opens."""
+def save(model: nn.Module, path: FileLike) -> None:
+    """Write a converted or reference model to one file with no code in it, which `load` opens.
+
+    In both calls, `path` may also be a binary file object.
+    """
     is_kept = (
         isinstance(model, nn.Module)
         and not isinstance(model, Model)
@@ -61,7 +64,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     container.write(path, "model", VERSION, tensors.stored, document)
 
 
-def load(path: PathLike, *, backend: str | None = None, into: nn.Module | None = None) -> Any:
+def load(path: FileLike, *, backend: str | None = None, into: nn.Module | None = None) -> Any:
     """The model that `save` wrote, on the CPU. Nothing in the file is run or imported.
 
     `backend` is "auto", "native" or "portable". By default it is "portable" if the saved model's was.
@@ -78,9 +81,10 @@ def load(path: PathLike, *, backend: str | None = None, into: nn.Module | None =
         ):
             name = str(document.get("class"))[:80]
             raise ConfigError(
-                f"{path} holds the tensors of a {name}, and no code. Pass a new instance of the float class as into=."
+                f"{file_name(path)} holds the tensors of a {name}, and no code. Pass a new instance of the "
+                "float class as into=."
                 if is_kept
-                else f"{path} holds a whole graph. Leave out into=."
+                else f"{file_name(path)} holds a whole graph. Leave out into=."
             )
         try:
             if into is None:
@@ -91,8 +95,8 @@ def load(path: PathLike, *, backend: str | None = None, into: nn.Module | None =
             return into
         except Unfit as error:
             raise FileError(
-                f"{path} cannot be loaded: {str(error)[:400]}. If a newer fxquant saved it, upgrade; if not, "
-                "it is damaged, so save it again."
+                f"{file_name(path)} cannot be loaded: {str(error)[:400]}. If a newer fxquant saved it, upgrade; "
+                "if not, it is damaged, so save it again."
             ) from error.__cause__
 
 
