@@ -165,7 +165,7 @@ def _decode_qconfig(value: Any) -> QConfig | None:
         raise ConfigError(
             f'a qconfig is null, a mode such as "static", or an object, not {json.dumps(value)}.'
         )
-    check_keys(value, ["mode", "weight_bits", "group_size", "activation", "weight"], "a qconfig")
+    check_keys(value, ["mode", "backend", "weight_bits", "group_size", "activation", "weight"], "a qconfig")
     if value.keys().isdisjoint(QConfig._fields):
         qconfig = get_default_qconfig(**value)
     elif value.keys() == set(QConfig._fields):

@@ -46,14 +46,15 @@ default_embedding_qat_qconfig_4bit = QConfig(torch.nn.Identity, _embedding.with_
 
 
 def get_default_qat_qconfig(backend: str = "x86", version: int = 1, *, weight_bits: int = 8) -> QConfig:
-    """fxquant's defaults for training: uint8 activations, and per-channel symmetric weights of 2 to 8 bits."""
+    """fxquant's defaults for training: the grids of `get_default_qconfig`, with weights of 2 to 8 bits."""
     if version not in (0, 1):
         raise ConfigError(f"version={version!r}: use 0 or 1, which mean the same here.")
     grid = get_default_qconfig(backend, weight_bits=weight_bits).weight()
     limits = {"quant_min": grid.quant_min, "quant_max": grid.quant_max, "dtype": torch.qint8}
     # A weight's range is known exactly at each step, so there is nothing to average.
     weight = FakeQuantize.with_args(**_PER_CHANNEL, **limits, averaging_constant=1, eps=LEAST_SCALE)
-    return QConfig(FakeQuantize.with_args(eps=LEAST_SCALE), weight)
+    symmetric = _PER_TENSOR | _SIGNED if backend == "tensorrt" else {}
+    return QConfig(FakeQuantize.with_args(**symmetric, eps=LEAST_SCALE), weight)
 
 
 def get_default_qat_qconfig_mapping(

@@ -3,6 +3,7 @@
 from collections import namedtuple
 from typing import Any, Literal, Self, get_args
 
+import torch
 from torch import nn
 
 from fxquant.core.errors import ConfigError
@@ -13,7 +14,7 @@ from fxquant.observers.minmax import GroupedMinMaxObserver
 
 Mode = Literal["auto", "static", "dynamic", "int16", "weight_only"]
 MODES: tuple[Mode, ...] = get_args(Mode)
-_BACKENDS = ("x86", "fbgemm", "onednn", "qnnpack")
+_BACKENDS = ("x86", "fbgemm", "onednn", "qnnpack", "tensorrt")
 
 
 class QConfig(namedtuple("QConfig", ["activation", "weight"])):
@@ -54,7 +55,7 @@ def get_default_qconfig(
     weight_bits: int = 8,
     group_size: int | None = None,
 ) -> QConfig:
-    """fxquant's defaults, whichever engine is named: uint8 activations and per-channel symmetric weights.
+    """fxquant's defaults: per-channel symmetric weights, and uint8 activations, or symmetric int8 for "tensorrt".
 
     `mode="int16"` rounds each row or sample of a layer's input to 16 bits over its own range. It needs no
     calibration, but uses any to round the weight better. `group_size` gives each run of that many weights a scale
@@ -81,7 +82,10 @@ def get_default_qconfig(
         "int16": presets.uint16_activation_observer,
         "weight_only": PlaceholderObserver,
     }
-    qconfig = QConfig(activations.get(mode, presets.uint8_activation_observer), weight)
+    static = (
+        presets.symmetric_activation_observer if backend == "tensorrt" else presets.uint8_activation_observer
+    )
+    qconfig = QConfig(activations.get(mode, static), weight)
     qconfig.default_mode = mode
     return qconfig
 
@@ -90,6 +94,8 @@ def default_arguments(qconfig: QConfig) -> dict[str, Any]:
     """The keywords with which `get_default_qconfig` made `qconfig`."""
     weight = qconfig.weight.arguments
     arguments: dict[str, Any] = {"mode": qconfig.default_mode}
+    if getattr(qconfig.activation, "arguments", {}).get("qscheme") == torch.per_tensor_symmetric:
+        arguments["backend"] = "tensorrt"
     if weight["quant_max"] != 127:
         arguments["weight_bits"] = weight["quant_max"].bit_length() + 1
     if "group_size" in weight:

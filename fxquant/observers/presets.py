@@ -17,6 +17,9 @@ LEAST_SCALE = 2.0**-50
 # fxquant's own defaults.
 uint8_activation_observer = HistogramObserver.with_args(eps=LEAST_SCALE)
 uint16_activation_observer = MinMaxObserver.with_args(dtype=torch.uint16, eps=LEAST_SCALE)
+symmetric_activation_observer = HistogramObserver.with_args(
+    dtype=torch.qint8, qscheme=torch.per_tensor_symmetric, eps=LEAST_SCALE
+)
 int8_weight_observer = PerChannelMinMaxObserver.with_args(
     dtype=torch.qint8, qscheme=torch.per_channel_symmetric, quant_min=-127, quant_max=127, eps=LEAST_SCALE
 )

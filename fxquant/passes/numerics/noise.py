@@ -18,6 +18,7 @@ from typing import Self
 import torch
 
 from fxquant.core.qparams import ActivationQParams
+from fxquant.observers.grids import SYMMETRIC
 from fxquant.observers.site import ObserverSite
 from fxquant.observers.statistics import ChannelStatistics
 from fxquant.ops.layer import LayerCall
@@ -47,6 +48,8 @@ class Channels:
     """An estimate of the share of values that are not zero, and so have a rounding error."""
     reach: torch.Tensor
     """(2, channels): how far the values that were seen went above the mean, and below it."""
+    is_symmetric: bool = False
+    """Whether a static grid must have its zero in the middle."""
 
     @classmethod
     def of(
@@ -95,6 +98,8 @@ class Channels:
         return width.maximum(self.width / 16)
 
     def static_scale(self, gains: torch.Tensor) -> torch.Tensor:
+        if self.is_symmetric:
+            return (gains * self.high.maximum(-self.low)).amax(-1) / 127
         return ((gains * self.high).amax(-1) - (gains * self.low).amin(-1)) / 255
 
     def dynamic_scale(self, gains: torch.Tensor) -> torch.Tensor:
@@ -112,7 +117,8 @@ class Channels:
     def grid(self, gain: torch.Tensor) -> ActivationQParams:
         """The grid that holds every channel's range after `gain`."""
         scale = float(self.static_scale(gain).float())
-        return ActivationQParams(scale, min(round(-float((gain * self.low).min()) / scale), 255))
+        zero_point = 128 if self.is_symmetric else min(round(-float((gain * self.low).min()) / scale), 255)
+        return ActivationQParams(scale, zero_point)
 
 
 def _unseen_share(count: torch.Tensor, spikes: torch.Tensor, positions: int) -> torch.Tensor:
@@ -150,6 +156,7 @@ def channels_of(
     if axis is None or -axis > len(shape) or len(seen.count) != shape[axis]:
         return None
     channels = Channels.of(seen, grid, positions_in(shape, axis), headroom)
+    channels = replace(channels, is_symmetric=getattr(site.observer, "qscheme", None) in SYMMETRIC)
     # Beyond these, float32 would not hold the squares, or the gains' products.
     return channels if 1e-12 < float(channels.width.max()) < 1e15 else None
 
