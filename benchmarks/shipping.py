@@ -5,10 +5,8 @@ import functools
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
-import onnx
 import onnxruntime
 import torch
 from tabulate import tabulate
@@ -16,7 +14,6 @@ from tabulate import tabulate
 import fxquant
 from benchmarks import engines, machine, timing
 from benchmarks.models import LARGEST_BATCH, RECIPES, Workload
-from benchmarks.samples import Inputs
 from benchmarks.speed import add_workload_options, sqnr
 
 _IN_NEW_PROCESS = """
@@ -26,26 +23,12 @@ sys.exit(not torch.equal(fxquant.load(sys.argv[1])(*inputs), expected))
 """
 
 
-def paths(workload: Workload) -> dict[str, Path]:
-    names = {"saved": "saved.fxq", "plain": "plain.onnx", "integer": "integer.onnx", "run": "saved-run.pt"}
-    return {role: workload.folder / name for role, name in names.items()}
+MODELS = ["resnet18", "resnet50", "mobilenet_v2", "efficientnet_lite0", "mobilenet_v3", "distilbert"]
 
 
-def build(workload: Workload) -> None:
-    files, batches = paths(workload), workload.calibration()
-    model = fxquant.quantize(workload.model(), batches, to_inputs=lambda batch: batch, progress=False)
-    fxquant.save(model, files["saved"])
-    inputs = workload.inputs(LARGEST_BATCH)
-    torch.save((inputs, model(*inputs)), files["run"])
-    fxquant.export_onnx(model, batches[0], files["plain"])
-    if not workload.recipe.transformer:
-        fxquant.export_onnx(model, batches[0], files["integer"], quantize_outputs=True, calibration=batches)
-
-
-def in_onnx_runtime(path: Path, threads: int, exact: bool) -> Callable[..., torch.Tensor]:
+def in_onnx_runtime(path: Path, threads: int) -> engines.Runner:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
+    options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [value.name for value in session.get_inputs()]
     return lambda *inputs: torch.from_numpy(
@@ -53,63 +36,70 @@ def in_onnx_runtime(path: Path, threads: int, exact: bool) -> Callable[..., torc
     )
 
 
-def in_openvino(path: Path, inputs: Inputs, threads: int) -> torch.Tensor:
+def in_openvino(path: Path, threads: int) -> engines.Runner:
     import openvino
 
-    options = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-    }
-    return torch.from_numpy(
-        openvino.Core().compile_model(path, "CPU", options)([x.numpy() for x in inputs])[0]
+    request = (
+        openvino.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
     )
+    return lambda *inputs: torch.from_numpy(request.infer([x.numpy() for x in inputs], share_inputs=True)[0])
 
 
-def accuracy_row(workload: Workload, threads: int) -> dict[str, str]:
-    files, expected = paths(workload), workload.expected(LARGEST_BATCH)
-    inputs, own = torch.load(files["run"])
+RUNTIMES = {"onnxruntime": in_onnx_runtime, "openvino": in_openvino}
+
+
+def exported(workload: Workload, runtime: str) -> Path:
+    return workload.folder / f"for-{runtime}.onnx"
+
+
+def build(workload: Workload) -> None:
+    model, inputs = engines.load("fxquant", workload, 1, 1), workload.inputs(LARGEST_BATCH)
+    fxquant.save(model, workload.folder / "saved.fxq")
+    torch.save((inputs, model(*inputs)), workload.folder / "saved-run.pt")
+    for runtime in RUNTIMES:
+        fxquant.export_onnx(model, workload.inputs(1), exported(workload, runtime), runtime=runtime)
+
+
+def saved_row(workload: Workload) -> dict[str, str]:
+    saved, run = workload.folder / "saved.fxq", workload.folder / "saved-run.pt"
     float_file = workload.cached(
         "float-state.pt", lambda path: torch.save(workload.model().state_dict(), path)
     )
-    reloaded = subprocess.run(
-        [sys.executable, "-c", _IN_NEW_PROCESS, files["saved"], files["run"]], check=False
-    )
-    outputs = {"fxquant": own}
-    for role in ("plain",) if workload.recipe.transformer else ("plain", "integer"):
-        onnx.checker.check_model(files[role], full_check=True)
-        outputs[f"ORT {role}"] = in_onnx_runtime(files[role], threads, exact=role == "integer")(*inputs)
-    outputs["ORT's own"] = engines.load("onnxruntime", workload, LARGEST_BATCH, threads)(*inputs)
-    if not workload.recipe.transformer:
-        outputs["ORT integer, saturating"] = in_onnx_runtime(files["integer"], threads, exact=False)(*inputs)
-    outputs["OpenVINO plain"] = in_openvino(files["plain"], inputs, threads)
+    reloaded = subprocess.run([sys.executable, "-c", _IN_NEW_PROCESS, saved, run], check=False)
     return {
         "model": workload.name,
-        "saved / float": f"{files['saved'].stat().st_size / float_file.stat().st_size:.1%}",
+        "saved / float": f"{saved.stat().st_size / float_file.stat().st_size:.1%}",
         "equal after load": "no" if reloaded.returncode else "yes",
-    } | {name: f"{sqnr(expected, y):.1f} dB" for name, y in outputs.items()}
-
-
-def speed_row(workload: Workload, threads: int, rounds: int) -> dict[str, str]:
-    """All in ONNX Runtime with its default kernels, at batch 1."""
-    files = paths(workload)
-    roles = ("plain",) if workload.recipe.transformer else ("plain", "integer")
-    runners = {"ORT's own": engines.load("onnxruntime", workload, 1, threads)}
-    runners |= {role: in_onnx_runtime(files[role], threads, exact=False) for role in roles}
-    calls = {name: functools.partial(runner, *workload.inputs(1)) for name, runner in runners.items()}
-    times = timing.interleaved(calls, rounds)
-    peer = times["ORT's own"]
-    return {"model": workload.name} | {
-        name: f"{1e3 * t:.1f} ms ({t / peer:.2f}x)" for name, t in times.items()
     }
 
 
+def onnx_row(workload: Workload, threads: int, rounds: int) -> dict[str, str]:
+    """At batch 1. The runtimes' own models have fixed sizes; ours have free ones, and no setting but the threads."""
+    expected, inputs = workload.expected(LARGEST_BATCH), workload.inputs(LARGEST_BATCH)
+    samples = list(zip(*(x.split(1) for x in inputs), strict=True))
+    row = {
+        "model": workload.name,
+        "fxquant": f"{sqnr(expected, torch.load(workload.folder / 'saved-run.pt')[1]):.1f} dB",
+    }
+    for runtime, load in RUNTIMES.items():
+        runners = {
+            "own": engines.load(runtime, workload, 1, threads),
+            "ours": load(exported(workload, runtime), threads),
+        }
+        times = timing.interleaved(
+            {name: functools.partial(run, *samples[0]) for name, run in runners.items()}, rounds
+        )
+        for name, run in runners.items():
+            quality = sqnr(expected, torch.cat([run(*sample) for sample in samples]))
+            row[f"{runtime}, {name}"] = f"{1e3 * times[name]:.1f} ms, {quality:.1f} dB"
+        row[f"{runtime}, time"] = f"{times['ours'] / times['own']:.2f}x"
+    return row
+
+
 def main() -> None:
-    stages = ["build", "accuracy", "speed"]
+    stages = ["build", "saved", "onnx"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", default=["resnet18", "resnet50", "unet", "distilbert"], choices=RECIPES
-    )
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=RECIPES)
     parser.add_argument("--stages", nargs="+", default=stages, choices=stages)
     parser.add_argument("--rounds", type=int, default=9)
     add_workload_options(parser)
@@ -120,13 +110,12 @@ def main() -> None:
 
     workloads = [Workload(name, options.cache, options.data) for name in options.models]
     print(", ".join(f"{key} {value}" for key, value in machine.describe().items()))
-    print('"plain" is the default export; "integer" has quantize_outputs=True and calibration.')
     for workload in workloads if "build" in options.stages else ():
         build(workload)
-    if "accuracy" in options.stages:
-        print("\n" + tabulate([accuracy_row(w, options.threads) for w in workloads], "keys", "github"))
-    if "speed" in options.stages:
-        rows = [speed_row(w, options.threads, options.rounds) for w in workloads]
+    if "saved" in options.stages:
+        print("\n" + tabulate(list(map(saved_row, workloads)), "keys", "github"))
+    if "onnx" in options.stages:
+        rows = [onnx_row(workload, options.threads, options.rounds) for workload in workloads]
         print("\n" + tabulate(rows, "keys", "github"))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import weakref
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from fxquant.backends.executor import Executable
 from fxquant.core.torch_private.dispatch import is_intercepted, write_count
 from fxquant.program import codec, dataflow, shapes
 from fxquant.program.formats import Constants
+from fxquant.program.onnx.nodes import ExportError
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEPT_WITHOUT_CONSTANTS = 256
@@ -30,6 +32,8 @@ def run(
     """
     if is_direct(inputs):
         return executable(inputs)
+    if not torch.compiler.is_compiling():
+        refuse_torch_onnx()
     constants = executable.constants if constants is None else constants
     tensors = [constants[name] for name in executable.constants]
     detached = [x.detach() for x in inputs]
@@ -46,6 +50,14 @@ def is_direct(inputs: Sequence[object]) -> bool:
         if type(x) not in _PLAIN_TENSORS and hasattr(x, "__torch_function__"):
             return False
     return not is_intercepted()
+
+
+def refuse_torch_onnx() -> None:
+    """torch.onnx would fail later, with a page about an op that it does not know."""
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        raise ExportError(
+            "torch.onnx.export cannot write int8 layers. Use fxquant.export_onnx(model, example_inputs, path)."
+        )
 
 
 def _build(program: str, backend: str, names: str, constants: Sequence[torch.Tensor]) -> Executable:
@@ -81,6 +93,7 @@ def _run(
 def _run_fake(
     program: str, backend: str, names: str, inputs: list[torch.Tensor], constants: list[torch.Tensor]
 ) -> list[torch.Tensor]:
+    refuse_torch_onnx()
     executable = _build(program, backend, names, constants)
     inputs = executable.checked(inputs)
     known = shapes.infer(executable.program, executable.constants, [x.shape for x in inputs])

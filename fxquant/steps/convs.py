@@ -1,5 +1,6 @@
 """Convs and transposed convs."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 from fxquant.core.layouts import from_rows
 from fxquant.program import nan_masks
 from fxquant.program.checks import LARGEST, Checker
+from fxquant.program.formats import Quant
 from fxquant.program.mixing import Mixing
 from fxquant.program.nan_masks import Mask, Reach
-from fxquant.program.onnx.conv_grids import output_grid
+from fxquant.program.onnx.conv_grids import has_own_grid, output_grid
+from fxquant.program.onnx.nodes import END
 from fxquant.program.onnx.writer import Amounts, StepWriter
 from fxquant.program.shapes import expect_channels, image_shape, window_count, with_lengths
 from fxquant.program.sizes import Arithmetic, Dim, Shape, Shapes, Size, evaluate
@@ -64,7 +67,7 @@ class _Convolution(Layer, abstract=True):
         shape, groups = self.weight.shape, self.transposed_groups
         # OpenVINO's transposed conv is wrong for weights with a zero point, and ONNX Runtime's is a float one.
         offsets = groups is None
-        unsigned = w.unsigned_weights and offsets
+        unsigned = self._is_unsigned(w) and offsets
         if rows.scale is None or (rows.group_size is None and groups in (None, 1)):
             values = from_rows(rows.values[:, : -rows.filler or None], shape, groups)
             return rows.write_onnx(w, values, int(groups == 1), unsigned, offsets)
@@ -130,8 +133,42 @@ class Conv(_Convolution):
         centred = w.padded(w.op("Sub", whole, zero_point), w.rank(self.inputs[0]), self._onnx_zeros(rows))
         return self._write_sums(w, centred, rows)
 
+    def _may_be_product(self, w: StepWriter) -> bool:
+        return w.dialect.rounds_sums and self.groups == 1 and w.rank(self.inputs[0]) == self.rank + 2
+
+    def _is_product(self, w: StepWriter) -> bool:
+        """Where no grid is known for the sums. Also where they are few, and a residual would make it a coarse one."""
+        if not self._may_be_product(w):
+            return False
+        narrows = len(self.inputs) > 1 and math.prod(self.kernel) == 1 and self.channels[0] > self.channels[1]
+        is_exact = has_own_grid(w, self, self.activation)
+        return not is_exact and (narrows or output_grid(w, self, self.activation) is None)
+
+    def _write_product(self, w: StepWriter, integers: str, grid: Quant, rows: Rows) -> str:
+        """For ONNX Runtime, a MatMul of each window's bytes. Its own convs put the channels last too."""
+        if not self._may_be_product(w):
+            return super()._write_product(w, integers, grid, rows)
+        axes = list(range(1, self.rank + 1))
+        x = w.op("Transpose", integers, perm=[0, *(axis + 1 for axis in axes), 1])
+        x, taps = w.padded_integers(x, grid, self.rank + 2, [*self.padding, (0, 0)]), []
+        for tap in itertools.product(*map(range, self.kernel)):
+            starts = [index * gap for index, gap in zip(tap, self.dilation, strict=True)]
+            ends = [
+                start - (k - 1) * gap or END
+                for start, k, gap in zip(starts, self.kernel, self.dilation, strict=True)
+            ]
+            is_whole = max(*self.kernel, *self.stride) == 1
+            taps.append(x if is_whole else w.op("Slice", x, starts, ends, axes, list(self.stride)))
+        windows = w.op("Concat", *taps, axis=-1) if len(taps) > 1 else taps[0]
+        columns = rows.values.unflatten(1, (-1, len(taps))).mT.flatten(1).T
+        sums = w.op(
+            "MatMul", w.dequantized(windows, grid), rows.write_onnx(w, columns, 1, self._is_unsigned(w))
+        )
+        return w.op("Transpose", sums, perm=[0, self.rank + 1, *axes])
+
     def _write_rounded(self, w: StepWriter, sums: str) -> str:
-        grid = output_grid(w, self, self.activation) if self.mode == "static" else None
+        is_rounded = self.mode == "static" and not (w.dialect.symmetric or self._is_product(w))
+        grid = output_grid(w, self, self.activation) if is_rounded else None
         return sums if grid is None else w.rounded(sums, grid)
 
 

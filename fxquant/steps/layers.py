@@ -18,6 +18,7 @@ from fxquant.program.frame import MATH, Frame
 from fxquant.program.mixing import by_rows
 from fxquant.program.nan_masks import Mask, Reach, any_along
 from fxquant.program.onnx.activations import activated, commutes_with_gain
+from fxquant.program.onnx.dynamic_grids import FEWEST_LEVELS, rounded_by_rows, share_below_zero
 from fxquant.program.onnx.nodes import FLOAT
 from fxquant.program.onnx.writer import NO_GAIN, Amounts, StepWriter
 from fxquant.program.program import Step
@@ -68,6 +69,11 @@ class Layer(Step, abstract=True):
     def is_wide(self) -> bool:
         """Whether it rounds its input to more than 8 bits."""
         return self.mode == "static16" or (self.mode == "dynamic" and self.input_qmax > BYTE_MAX)
+
+    @property
+    def has_byte_products(self) -> bool:
+        """Whether it multiplies 8-bit inputs by symmetric weights, which is what other runtimes are fast at."""
+        return self.mode != "float" and not self.is_wide and self.weight.zero_point is None
 
     @property
     def transposed_groups(self) -> int | None:
@@ -196,6 +202,8 @@ class Layer(Step, abstract=True):
             y = self._write_sums(w, self._write_wide_input(w, rows), rows)
         elif self.mode == "dynamic":
             y = self._write_dynamic(w, rows)
+        elif self.mode == "static" and self._is_product(w):
+            y = self._write_product(w, w.integers(source), w.program.formats[source], rows)
         else:
             # A static input's gain is divided out of the weight.
             input_gain = w.gain_of(source) if self.mode == "static" else NO_GAIN
@@ -214,6 +222,8 @@ class Layer(Step, abstract=True):
         return activated(w, self, y, self.activation)
 
     def _write_whole_bias(self, w: StepWriter, rows: Rows, bias: torch.Tensor) -> tuple[Rows, str]:
+        if w.dialect.symmetric:
+            return rows, w.constant(bias)
         input_scale = w.program.formats[self.inputs[0]].scale
         rows = rows.with_room_for(bias / input_scale)
         assert rows.scale is not None
@@ -249,12 +259,30 @@ class Layer(Step, abstract=True):
 
     def _write_dynamic(self, w: StepWriter, rows: Rows) -> str:
         """Each row is divided by its own scale, so that the Q node's is 1 and an integer kernel can follow."""
-        qmax = float(self.input_qmax)
-        x = self._write_gained_input(w)
+        source, qmax = self.inputs[0], float(self.input_qmax)
+        x, rank = self._write_gained_input(w), w.rank(source)
+        # A head has so few rows that their own zero points cost no time.
+        if w.dialect.symmetric or (w.dialect.tuned and rank > 2 and qmax >= FEWEST_LEVELS):
+            axes, share = list(range(rank - self.rank - 1, rank)), share_below_zero(w, source)
+            integers, grid, scale = rounded_by_rows(w, x, axes, self.input_qmax, share)
+            return w.op("Mul", self._write_product(w, integers, grid, rows), scale)
         scale, zero_point = self._write_own_grid(w, x)
         shifted = w.op("Add", w.op("Div", x, scale), zero_point)
         whole = w.rounded(shifted if qmax == 255 else w.op("Min", shifted, qmax), Quant(1.0, 0))
         return w.op("Mul", self._write_centred_sums(w, whole, zero_point, rows), scale)
+
+    def _is_product(self, w: StepWriter) -> bool:
+        """Whether a static layer is to be written by `_write_product`."""
+        return False
+
+    def _write_product(self, w: StepWriter, integers: str, grid: Quant, rows: Rows) -> str:
+        """The sums of a Q node's result, without the bias, and with no Q node after them."""
+        padded = w.padded_integers(integers, grid, w.rank(self.inputs[0]), self._onnx_zeros(rows))
+        return self._write_sums(w, w.dequantized(padded, grid), rows)
+
+    def _is_unsigned(self, w: StepWriter) -> bool:
+        """Whether the weight is written as uint8, which no runtime's products saturate on."""
+        return w.unsigned_weights or (w.dialect.tuned and not self.has_byte_products)
 
     def _onnx_zeros(self, rows: Rows) -> Amounts:
         """What the input needs before the ONNX op: zeros for the weight's filler, or padding that is no attribute."""
@@ -309,14 +337,14 @@ class Linear(Layer):
         return w.rank(self.inputs[0]) == 2
 
     def _write_sums(self, w: StepWriter, x: str, rows: Rows, bias: str | None = None) -> str:
-        if self.is_wide:
+        if self.is_wide and not w.dialect.symmetric:
             # Runtimes round the input of a product with a weight that they see is int8, and to 8 bits. This one
             # they fold into floats as they load it.
             assert rows.scale is not None
             whole = w.op("Cast", w.constant(rows.values.T, shared=False), to=FLOAT)
             weight = w.fenced(w.op("Mul", w.op("Sub", whole, rows.zero_point), rows.scale))
         else:
-            weight = rows.write_onnx(w, rows.values.T, 1, w.unsigned_weights)
+            weight = rows.write_onnx(w, rows.values.T, 1, self._is_unsigned(w))
         if w.rank(self.inputs[0]) == 1:  # ONNX Runtime's integer kernels fail on vectors
             return w.op("Reshape", w.op("MatMul", w.op("Unsqueeze", x, [0]), weight), [-1])
         return w.op("MatMul", x, weight) if bias is None else w.op("Gemm", x, weight, bias)

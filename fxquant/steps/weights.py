@@ -89,7 +89,7 @@ class Weight:
         rows = self.rows(w.constants).filled_up()
         if rows.scale is None:
             return w.op("Gather", rows.values, indices)
-        if rows.bits == 4 or rows.group_size is not None:
+        if rows.bits == 4 or rows.group_size is not None or w.dialect.symmetric:
             picked = w.op("Gather", rows.write_onnx(w, rows.values, axis=0), indices)
             return w.padded(picked, rank + 1, [(0, -rows.filler)])
         # Picking rows first spares each call the dequantizing of the whole table.
@@ -154,9 +154,10 @@ class Rows:
             scale, zero_point = scale.movedim(0, axis), zero_point.movedim(0, axis)
             options = {"axis": 1 - axis, "block_size": self.group_size}
         limit = 2 ** (self.bits - 1)
-        whole = zero_point.round().clamp(-limit, limit - 1) if offsets else torch.zeros_like(zero_point)
+        whole = zero_point.round().clamp(-limit, limit - 1) * (offsets and not w.dialect.symmetric)
         stored = [self._initializer(w, tensor, unsigned) for tensor in (values, whole)]
-        weight = w.op("DequantizeLinear", stored[0], scale, stored[1], **options)
+        steps = scale.clamp(min=FLOAT32.tiny) if w.dialect.symmetric else scale  # TensorRT refuses a zero
+        weight = w.op("DequantizeLinear", stored[0], steps, stored[1], **options)
         if torch.equal(whole, zero_point):
             return weight
         rest = (zero_point - whole) * scale
@@ -168,7 +169,7 @@ class Rows:
     def _initializer(self, w: StepWriter, whole: torch.Tensor, unsigned: bool) -> str:
         if self.bits == 4:
             return w.constant(Int4(whole.to(torch.int8)))
-        if unsigned:
+        if unsigned and not w.dialect.symmetric:
             return w.constant((whole.short() + 128).to(torch.uint8))
         # ONNX Runtime rewrites int8 weights and their zero points in place, and fails on any that are shared.
-        return w.constant(whole.to(torch.int8), shared=False)
+        return w.constant(whole.to(torch.int8), shared=w.dialect.symmetric)

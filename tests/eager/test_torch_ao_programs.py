@@ -102,7 +102,7 @@ def test_a_table_is_int8_on_request():
         (lambda m: fxquant.convert(m), "needs a model from prepare"),
         (lambda m: fxquant.convert(fxquant.prepare(m), is_reference=True), "no reference model"),
         (lambda m: fxquant.fuse_modules(m, ["0", "7"], inplace=True), "cannot be fused"),
-        (lambda m: fxquant.export_onnx(fxquant.quantize_dynamic(m), (tokens(),), "unused.onnx"), "one graph"),
+        (lambda m: fxquant.export_onnx(fxquant.prepare(m), (tokens(),), "unused.onnx"), "not converted"),
     ],
 )
 def test_what_cannot_be_done_is_refused_and_changes_nothing(call, words):

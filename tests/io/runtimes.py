@@ -11,8 +11,10 @@ import pytest
 import torch
 
 
-def session(model, optimized_path=None, exact=True):
+def session(model, optimized_path=None, exact=True, fuses=True):
     options = onnxruntime.SessionOptions()
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     # Without VNNI, ONNX Runtime's default kernels saturate on int8 weights. That error is not the exporter's.
     options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
@@ -24,8 +26,8 @@ def session(model, optimized_path=None, exact=True):
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def in_onnx_runtime(model, inputs, exact=True):
-    running = session(model, exact=exact)
+def in_onnx_runtime(model, inputs, exact=True, fuses=True):
+    running = session(model, exact=exact, fuses=fuses)
     feeds = {value.name: x.numpy() for value, x in zip(running.get_inputs(), inputs, strict=True)}
     return [torch.as_tensor(y) for y in running.run(None, feeds)]
 

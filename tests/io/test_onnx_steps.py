@@ -16,6 +16,7 @@ from fxquant.io.onnx.assembly import IR_VERSION, guard_folding
 from fxquant.io.onnx.builder import GraphBuilder
 from fxquant.io.onnx.float_ops import OPSET
 from fxquant.program.formats import Quant
+from fxquant.program.onnx.dialects import DIALECTS
 from fxquant.program.onnx.writer import StepWriter
 from fxquant.program.program import Program
 from fxquant.program.sizes import OPERATORS, Arithmetic, Dim
@@ -25,12 +26,13 @@ from tests.kernels import test_layer_properties as layers
 from tests.kernels import test_step_properties as others
 from tests.kernels import test_transformer_properties as transformers
 from tests.kernels.harness import seeded
+from tests.support.checks import sqnr
 from tests.support.strict import OWN_STEPS
 
 ROUNDS = int(os.environ.get("FXQUANT_TEST_ROUNDS", "1"))
 
 
-def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=None):
+def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=None, runtime=None):
     def lengths(x):
         return [n if axis == fixed_axis else None for axis, n in enumerate(x.shape, -x.dim())]
 
@@ -39,10 +41,15 @@ def serialized(program, constants, inputs, unsigned_weights=False, fixed_axis=No
         for name, x in zip(program.inputs, inputs, strict=True)
     ]
     builder = GraphBuilder(ir.Graph(given, [], nodes=[], opset_imports={"": OPSET}, name="step"))
-    outputs = StepWriter(builder, program, constants, inputs, None, unsigned_weights).write(program.inputs)
+    dialect = DIALECTS[runtime]
+    outputs = StepWriter(builder, program, constants, inputs, None, unsigned_weights, dialect).write(
+        program.inputs
+    )
     builder.graph.outputs.append(result := builder.values[builder.op("Identity", *outputs)])
     result.dtype = ir.DataType.FLOAT
-    guard_folding(model := ir.Model(builder.graph, ir_version=IR_VERSION), builder)
+    model = ir.Model(builder.graph, ir_version=IR_VERSION)
+    if dialect.guards_openvino:
+        guard_folding(model, builder)
     return ir.to_proto(model).SerializeToString()
 
 
@@ -87,13 +94,13 @@ def around(rng, case):
     return replace(program, steps=(*program.steps, last), outputs=("z",)), constants, inputs, step
 
 
-def compare(rng, case, precision=1e-4):
+def compare(rng, case, precision=1e-4, runtime=None):
     program, constants, inputs, step = around(rng, case)
     (expected,) = Executable(program, constants, "portable")(inputs)
     if not expected.numel() or not expected.isfinite().all():
         return
     unsigned = rng.random() < 0.5
-    free = serialized(program, constants, inputs, unsigned)
+    free = serialized(program, constants, inputs, unsigned, runtime=runtime)
     for model in (free, with_fixed_sizes(free, inputs)):
         (actual,) = in_onnx_runtime(model, inputs, exact=not unsigned)
         assert actual.shape == expected.shape, program
@@ -157,7 +164,7 @@ MAKERS = [
 def test_steps(make):
     for seed in range(15 * ROUNDS):
         rng = seeded(seed)
-        compare(rng, make(rng))
+        compare(rng, make(rng), runtime=[None, "onnxruntime"][seed % 2])
 
 
 @pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
@@ -166,6 +173,31 @@ def test_layers(make, mode):
     for seed in range(15 * ROUNDS):
         rng = seeded(seed)
         compare(rng, make(rng, mode), precision=3e-4)
+
+
+@pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
+def test_static_layers_for_onnx_runtime(make):
+    """Convs without a grid for their sums are products of windows."""
+    for seed in range(30 * ROUNDS):
+        rng = seeded(seed)
+        compare(rng, make(rng, "static"), precision=3e-4, runtime="onnxruntime")
+
+
+@pytest.mark.parametrize("make", [layers.conv_case, layers.transposed_case, layers.linear_case])
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "tensorrt"])
+def test_dynamic_layers_with_a_fixed_zero_point(make, runtime):
+    """They round to another grid, so they are held to the layer that rounds nothing."""
+    for seed in range(8 * ROUNDS):
+        case = make(seeded(seed), "dynamic")
+        step = replace(case.step, inputs=("x",), input_qmax=255, input_gain=None, activation=None, bias=None)
+        program, inputs = Program(("x",), ("y",), (step,), {}), case.inputs[:1]
+        exact = replace(program, steps=(replace(step, mode="float"),))
+        (expected,) = Executable(exact, case.constants, "portable")(inputs)
+        if expected.any() and expected.isfinite().all() and not is_beyond_openvino(step):
+            model = serialized(program, case.constants, inputs, True, case.channel_axis, runtime)
+            run = functools.partial(in_onnx_runtime, fuses=runtime != "tensorrt")
+            (actual,) = (in_openvino if runtime == "openvino" else run)(model, inputs)
+            assert actual.shape == expected.shape and sqnr(expected, actual) > 28, program
 
 
 @pytest.mark.parametrize("make", MAKERS)

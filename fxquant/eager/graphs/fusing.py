@@ -81,7 +81,8 @@ def fuse(captured: Captured, stand_in: StandIn, backend: str, has_cache: bool) -
     model = model.compacted()
     by_name = {node.name: matches[node] for node in model.graph.nodes if node in matches}
     plan = make_plan(model, _schemes(model, by_name, weighted))
-    _check_all_are_int8(model, plan, by_name, stand_in)
+    if stand_in.is_fast_path:
+        _check_all_are_int8(model, plan, by_name, stand_in)
     record_plan(model, plan)
     pool = ConstantPool()
     for layer in stand_in.layers.values():

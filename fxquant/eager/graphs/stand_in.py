@@ -38,7 +38,9 @@ def int8_copy(module: nn.Module, reach: Reach) -> nn.Module:
 class StandIn:
     """`module` in float32, with the weights that its int8 layers stand for. Capture takes it as any float model."""
 
-    def __init__(self, module: nn.Module, reach: Reach) -> None:
+    def __init__(self, module: nn.Module, reach: Reach, is_fast_path: bool = True) -> None:
+        self.is_fast_path = is_fast_path
+        """Whether its graph is only worth having if it takes little memory."""
         memo = _memo(module, reach) | {
             id(part): None for part in module.modules() if isinstance(part, Int8Layer)
         }
@@ -50,7 +52,8 @@ class StandIn:
         own = {
             name: x for name, x in (*module.named_parameters(), *module.named_buffers()) if id(x) not in inner
         }
-        _check(module, list(own.values()))
+        if is_fast_path:
+            _check(module, list(own.values()))
         for name, tensor in own.items():
             values = (
                 tensor.quantizer.dequantized() if isinstance(tensor, Int8Weight) else widened(tensor.data)

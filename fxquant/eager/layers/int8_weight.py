@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fxquant.backends.library import refuse_torch_onnx
 from fxquant.core.errors import ConfigError
 from fxquant.core.torch_private.dispatch import hollow_parameter, without_subclasses
 from fxquant.eager.layers.int8 import Int8Layer
@@ -58,6 +59,8 @@ class Int8Weight(Marked):
     def _without_values(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of a call of its own, or NotImplemented if that needs its values."""
         name, layer = getattr(func, "__name__", ""), self.quantizer
+        if name == "_is_view":  # torch.export asks this, and then fails, before it calls the model
+            refuse_torch_onnx()
         if func in _ALIASES or transposes(func, args):
             return Int8Weight(layer, self.dtype, self.is_transposed == (func in _ALIASES))
         if func in _ABOUT_ITS_FORM or name == "__get__" or (name == "__set__" and func != _T.data.__set__):

@@ -16,7 +16,12 @@ WriteRegion = Callable[[GraphBuilder, int, Sequence[str]], Sequence[str]]
 """Takes a region's number and the names of its inputs, and gives those of its outputs."""
 
 
-def fill_in(model: ir.Model, write_region: WriteRegion, check: Callable[[GraphBuilder, str], str]) -> None:
+def fill_in(
+    model: ir.Model,
+    write_region: WriteRegion,
+    check: Callable[[GraphBuilder, str], str],
+    guards_openvino: bool,
+) -> None:
     """`check` takes the name of the model's first output, and may put nodes after it."""
     graph, builder = model.graph, GraphBuilder(model.graph)
     for node in list(graph):
@@ -42,7 +47,8 @@ def fill_in(model: ir.Model, write_region: WriteRegion, check: Callable[[GraphBu
     ClearMetadataAndDocStringPass()(model)  # stack traces, with paths on this machine
     for value in builder.values.values():
         value.metadata_props.clear()
-    guard_folding(model, builder)
+    if guards_openvino:
+        guard_folding(model, builder)
 
 
 def guard_folding(model: ir.Model, builder: GraphBuilder) -> None:

@@ -24,17 +24,17 @@ _RAMP_LAG = 0.375
 """The most by which hardswish, SiLU or GELU falls short of its argument."""
 
 
+def has_own_grid(w: StepWriter, step: Step, activation: Activation | None) -> bool:
+    """Whether at most a clamp lies between the sums and the output's grid. Rounding before it changes nothing."""
+    is_clamp = activation is None or activation.kind == "clamp"
+    is_rounded = step.output in w.program.formats and torch.equal(w.gain, w.gain_of(step.output))
+    return is_clamp and is_rounded and len(step.inputs) == 1
+
+
 def output_grid(w: StepWriter, step: Step, activation: Activation | None) -> Quant | None:
     """The grid to round a static conv's sums to, before its residual and activation, if there is one."""
-    quant = w.program.formats.get(step.output)
-    is_clamp = activation is None or activation.kind == "clamp"
-    if (
-        quant is not None
-        and len(step.inputs) == 1
-        and is_clamp
-        and torch.equal(w.gain, w.gain_of(step.output))
-    ):
-        # Rounding to the output's own grid before a clamp changes nothing.
+    if has_own_grid(w, step, activation):
+        quant = w.program.formats[step.output]
         clamps = activation is not None and any(
             limit is not None for limit in clamp_limits(w, step, activation)
         )

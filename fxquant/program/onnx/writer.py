@@ -8,6 +8,7 @@ import torch
 
 from fxquant.program import shapes, sizes
 from fxquant.program.formats import Constants, Quant, along
+from fxquant.program.onnx.dialects import DIALECTS, Dialect
 from fxquant.program.onnx.nodes import FLOAT, ExportError, Nodes
 from fxquant.program.onnx.padding import padded
 from fxquant.program.onnx.sizes import write_term
@@ -37,9 +38,10 @@ class StepWriter:
         examples: Sequence[torch.Tensor],
         conv_ranges: Mapping[str, Range] | None = None,
         unsigned_weights: bool = False,
+        dialect: Dialect = DIALECTS[None],
     ) -> None:
         self.op, self.op_with_results, self.constant = builder.op, builder.op_with_results, builder.constant
-        self._builder = builder
+        self._builder, self.dialect = builder, dialect
         self.program, self.constants = program, {name: tensor.cpu() for name, tensor in constants.items()}
         self.unsigned_weights, self.conv_ranges = unsigned_weights, conv_ranges
         """`conv_ranges` is None unless convs are to get trailing Q nodes; then it holds any measured ranges."""
@@ -78,8 +80,30 @@ class StepWriter:
             and any(map(any, zeros))
         ):
             return self.padded(self.fenced(self.real(name, gain)), self.rank(name), zeros)
-        x = self.padded(self._stored[name], self.rank(name), zeros, fill=quant and _grid(quant)[1])
-        return self.scaled(x if quant is None else self.op("DequantizeLinear", x, *_grid(quant)), factor)
+        if quant is None:
+            return self.scaled(self.padded(self._stored[name], self.rank(name), zeros), factor)
+        x = self.padded_integers(self._stored[name], quant, self.rank(name), zeros)
+        return self.scaled(self.dequantized(x, quant), factor)
+
+    def integers(self, name: str) -> str:
+        """A value that has a format, as its Q node gives it."""
+        return self._stored[name]
+
+    def padded_integers(self, x: str, quant: Quant, rank: int, zeros: Amounts) -> str:
+        if self.dialect.symmetric and any(map(any, zeros)):
+            return self.op(
+                "QuantizeLinear", self.padded(self.dequantized(x, quant), rank, zeros), *self.grid(quant)
+            )
+        return self.padded(x, rank, zeros, fill=self.grid(quant)[1])
+
+    def dequantized(self, x: str, quant: Quant) -> str:
+        return self.op("DequantizeLinear", x, *self.grid(quant))
+
+    def grid(self, quant: Quant) -> tuple[float, torch.Tensor]:
+        """The operands of a Q or a DQ node."""
+        if self.dialect.symmetric:
+            return float(quant.scale), torch.tensor(quant.zero_point - 128, dtype=torch.int8)
+        return float(quant.scale), torch.tensor(quant.zero_point, dtype=torch.uint8)
 
     def scaled(self, x: str, factor: torch.Tensor) -> str:
         return x if bool(((factor - 1).abs() < 1e-7).all()) else self.op("Mul", x, factor)
@@ -90,7 +114,7 @@ class StepWriter:
 
     def rounded(self, x: str, quant: Quant) -> str:
         """`x` after a Q and a DQ node with the scale and zero point of `quant`."""
-        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *_grid(quant)), *_grid(quant))
+        return self.dequantized(self.op("QuantizeLinear", x, *self.grid(quant)), quant)
 
     def dynamic_grid(self, x: str, axes: Sequence[int], qmax: float) -> tuple[str, str]:
         """The scale and the zero point that spread 0..`qmax` over zero and the range along `axes`."""
@@ -161,10 +185,13 @@ class StepWriter:
     def _axis_length(self, name: str, axis: int) -> str:
         x, rank = self._stored[name], self.rank(name)
         axis %= rank
+        if self.dialect.symmetric and name in self.program.formats:
+            x = self.dequantized(x, self.program.formats[name])
         convs = (step for step in self.program.steps if step.mixing.layout == "weight")
-        if rank < 3 or not any(
+        has_rounded_convs = any(
             self.conv_ranges is not None or c.output in self.program.formats for c in convs
-        ):
+        )
+        if rank < 3 or not (self.dialect.guards_openvino and has_rounded_convs):
             return self.op("Shape", x, start=axis, end=axis + 1)
         # OpenVINO would trace a free length back to a conv and read it there, and it rounds the result of a conv
         # with a second reader wrongly. It does not see through the padding of an empty slice.
@@ -181,8 +208,4 @@ class StepWriter:
             # OpenVINO folds a product or sum through a Clip into the Q node, and loses its channels.
             x = self.fenced(x) if self._builder.last_op in ("Mul", "Add") else x
             x = self.op("Clip", x, *((q - quant.zero_point) * quant.scale for q in (quant.qmin, quant.qmax)))
-        return self.op("QuantizeLinear", x, *_grid(quant))
-
-
-def _grid(quant: Quant) -> tuple[float, torch.Tensor]:
-    return float(quant.scale), torch.tensor(quant.zero_point, dtype=torch.uint8)
+        return self.op("QuantizeLinear", x, *self.grid(quant))
