@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import math
 import operator
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 
 from fxquant.backends import shuffles, trimming
+from fxquant.backends.range_watch import RangeWatch, has_ranges
 from fxquant.core.errors import ConfigError, FxQuantError, warn
 from fxquant.core.forks import no_forks
 from fxquant.program import codec, dataflow, shapes, stages
@@ -53,9 +56,12 @@ class Executable:
     """A program with its constants, which must not change afterwards. Threads may share one.
 
     Nothing is compiled or packed before the first call. A copy or a pickle holds no generated code.
+    One that `serves` a user's model warns of inputs that do not fit its ranges.
     """
 
-    def __init__(self, program: Program, constants: Constants, backend: str = "auto") -> None:
+    def __init__(
+        self, program: Program, constants: Constants, backend: str = "auto", *, serves: bool = False
+    ) -> None:
         check_backend(backend)
         codec.validate(program, constants, values=False)
         self.program, self.constants, self.backend = program, dict(constants), backend
@@ -69,12 +75,25 @@ class Executable:
         self._stages: dict[Ranks | None, list[_Stage]] = {}
         """Under None, those for any device."""
         self._repeat: Repeater | None = None
+        self._watch: RangeWatch | None = None
+        self._calls_to_look = 0 if serves and has_ranges(program) else math.inf
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stages": {}, "_ranks": {}, "_repeat": None}
+        return self.__dict__ | {"_stages": {}, "_ranks": {}, "_repeat": None, "_watch": None}
 
     def __call__(self, inputs: Tensors) -> list[torch.Tensor]:
+        self._calls_to_look -= 1
+        if self._calls_to_look < 0:
+            return self._watched_call(inputs)
         return (self._repeat and self._repeat(inputs)) or self._run(inputs, None)
+
+    def _watched_call(self, inputs: Tensors) -> list[torch.Tensor]:
+        start = time.perf_counter()
+        outputs = (self._repeat and self._repeat(inputs)) or self._run(inputs, None)
+        seconds = time.perf_counter() - start
+        watch = self._watch = self._watch or RangeWatch(self.program, self.constants)
+        self._calls_to_look = watch.look(self.checked(inputs), seconds)
+        return outputs
 
     def timed(self, inputs: Tensors) -> tuple[list[torch.Tensor], Seconds]:
         """The outputs, and the seconds spent under each step name."""

@@ -61,7 +61,8 @@ def refuse_torch_onnx() -> None:
 
 
 def _build(program: str, backend: str, names: str, constants: Sequence[torch.Tensor]) -> Executable:
-    return Executable(codec.decode(program), dict(zip(json.loads(names), constants, strict=True)), backend)
+    named = dict(zip(json.loads(names), constants, strict=True))
+    return Executable(codec.decode(program), named, backend, serves=True)
 
 
 def _executable_for(program: str, backend: str, names: str, constants: Sequence[torch.Tensor]) -> Executable:

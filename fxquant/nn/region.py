@@ -180,7 +180,7 @@ class Region(nn.Module):
 
     def _build(self, program: Program, constants: Constants) -> tuple[Executable, Stamp]:
         stamp = Stamp(constants.values())
-        return Executable(program, constants, self.backend), stamp
+        return Executable(program, constants, self.backend, serves=True), stamp
 
     def __prepare_scriptable__(self) -> None:
         raise ConfigError(

@@ -198,7 +198,7 @@ class Int8Layer(Quantizer):
                 self.release()
             with torch.inference_mode(False):
                 own = [bias.detach().clone() for bias in biases]
-                executable = Executable(*build(own), self.backend)
+                executable = Executable(*build(own), self.backend, serves=True)
             found = self._programs[key] = stamp, own, executable
         return found[2]
 
