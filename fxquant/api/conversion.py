@@ -18,6 +18,7 @@ from fxquant.passes.initial_state import restore_initial_state
 from fxquant.passes.lowering.coverage import ConvertedCoverage
 from fxquant.passes.lowering.lower import lower
 from fxquant.passes.normalise.custom_modules import swap_in_quantized
+from fxquant.passes.numerics.poor_calibration import check_graph_calibration
 from fxquant.passes.numerics.to_reference import to_reference
 from fxquant.passes.planning.coverage import PreparedCoverage
 from fxquant.passes.planning.rules import layers_set_to_float
@@ -39,6 +40,8 @@ def convert_to_reference_fx(
     warn_of_hooks(prepared)
     options = convert_options(prepared, convert_custom_config, backend_config)
     keep_float = frozenset() if qconfig_mapping is None else layers_set_to_float(prepared, qconfig_mapping)
+    if not TRAINS.get(prepared):
+        check_graph_calibration(prepared)
     with ordinary_tensors():
         reference = (trained_to_reference if TRAINS.get(prepared) else to_reference)(prepared, keep_float)
         restore_initial_state(reference, bool(TRAINS.get(prepared)))

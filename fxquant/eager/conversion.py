@@ -25,6 +25,7 @@ from fxquant.eager.settings import Settings, settings_of
 from fxquant.observers.fake_quant import LastGrid
 from fxquant.ops.weighted import weighted_mode
 from fxquant.passes.numerics.decide import TOO_SMALL, is_tiny
+from fxquant.passes.numerics.poor_calibration import check_calibration
 from fxquant.passes.planning.insert_observers import weights_fingerprint
 from fxquant.passes.training.prepare import for_training
 
@@ -94,6 +95,9 @@ def convert_layers(model: nn.Module, settings: Settings) -> None:
         bank, (names, decided) = bank_of(model), settings.decided or ((), None)
         if decided is not None and names != [slot.name for slot, _ in bank.slots.values()]:
             raise ConfigError("Calibration has reached other layers since measure_layers. Call that again.")
+        watchers = [slot.quantizer for slot, _ in bank.slots.values()]
+        sites = [each.site for each in watchers if each.scheme.activation is not None and each.site.has_data]
+        check_calibration(sites, sites[:1])  # no flow of data is known, so the model's order stands for it
         outcomes.update(bank.layers(settings.backend, decided))
     outcomes.update(
         list(_others([slot for slot in ties if slot not in outcomes], bool(outcomes), settings.backend))
