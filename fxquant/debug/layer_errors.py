@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ from fxquant.program.program import Program, Step
 from fxquant.program.stages import last_uses
 
 Values = dict[str, torch.Tensor]
+Change = Callable[[str, Any], Any]
+"""Takes a layer's name and its result, and gives what the model is to go on with."""
 
 
 @dataclass
@@ -54,12 +56,14 @@ class Error:
 
     @property
     def sqnr(self) -> float:
-        if not self.measured:
-            return math.nan
-        if self.noise == 0:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+        return decibels(self.signal, self.noise) if self.measured else math.nan
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    ratio = signal / noise
+    return 10 * math.log10(ratio) if ratio > 0 else -math.inf
 
 
 def _energy(x: torch.Tensor) -> float:
@@ -75,6 +79,24 @@ class LayerError:
     accumulated: Error = field(default_factory=Error)
     inputs: dict[str, Histogram] = field(default_factory=dict)
     """Those that are rounded to a fixed range, by the program's names."""
+    values: int = 0
+    """How many it has computed."""
+    alone: list[list[torch.Tensor]] | None = None
+    """If they are kept, the results of each call on the float model's input."""
+
+    def add_own(self, expected: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
+        self.own.add(expected, results[0])
+        self.values += expected.numel()
+        if self.alone is not None:
+            self.alone.append(list(results))
+
+
+class LayerErrors(dict[str, LayerError]):
+    def __init__(self, keeps_results: bool = False) -> None:
+        self._keeps_results = keeps_results
+
+    def of(self, name: str, op: str, mode: str) -> LayerError:
+        return self.setdefault(name, LayerError(op, mode, alone=[] if self._keeps_results else None))
 
 
 def _float_graph(float_model: nn.Module, converted: Model, example: Arguments) -> Model:
@@ -100,7 +122,7 @@ class SideBySide:
         self.converted = converted if converted.stage == "lowered" else lower(converted, "auto")
         self.exact = _float_graph(float_model, converted, example)
         self.order = {name_of(node): index for index, node in enumerate(self.exact.graph.nodes)}
-        self.layers: dict[str, LayerError] = {}
+        self.layers = LayerErrors()
         self.regions: dict[Node, _RegionProbe] = {}
         self.last_reader: dict[str, Node] = {}
         for node in self.converted.graph.nodes:
@@ -116,8 +138,14 @@ class SideBySide:
         for node, _ in _Comparer(self, actual_arguments, exact).walk():
             exact.forget_after(node)
 
-    def layer(self, name: str, op: str, mode: str) -> LayerError:
-        return self.layers.setdefault(name, LayerError(op, mode))
+    def run_changed(self, exact: Model, arguments: Arguments, change: Change) -> Any:
+        """The output of `exact`, a copy of the float graph, with each layer's result passed through `change`."""
+        layers = {last: name for probe in self.regions.values() for name, last in probe.ends.items()}
+        walker, value = Walker(exact, arguments), None
+        for node, value in walker.walk():
+            if (name := layers.pop(name_of(node), None)) is not None:
+                walker.env[node] = change(name, value)
+        return value
 
 
 class _ExactValues:
@@ -158,7 +186,7 @@ class _Comparer(Walker):
             return self._pair.regions[n].run(actual, [self._exact_input(s) for s in sources], self._exact)
         result = super().run_node(n)
         if facts(n).macs and (expected := self._exact_of(n, result)) is not None:
-            layer = self._pair.layer(name_of(n), op_name(n), "float")
+            layer = self._pair.layers.of(name_of(n), op_name(n), "float")
             layer.accumulated.add(expected, result)
             layer.own.add(expected, expected if facts(n).effect else self._on_exact_inputs(n))
         return result
@@ -203,6 +231,11 @@ class _RegionProbe:
             note = region.notes.get(step.name)
             if note and (names := [name for name in (step.name, *note.fused) if name in pair.order]):
                 self.results[step.output] = max(names, key=pair.order.__getitem__)
+        measured = (
+            step for step in program.steps if step.output in self._own and step.output in self.results
+        )
+        self.ends = {step.name: self.results[step.output] for step in measured}
+        """The same by the names of the layers that have a row."""
 
     def run(self, inputs: Sequence[Any], exact_inputs: Sequence[Any], exact: _ExactValues) -> tuple[Any, ...]:
         program = self._program
@@ -228,9 +261,9 @@ class _RegionProbe:
 
     def _measure(self, step: Step, ideal: Values, result: torch.Tensor) -> None:
         grids, lone = self._own[step.output]
-        layer = self._pair.layer(step.name, self._notes[step.name].op, step_mode(step, self._program))
+        layer = self._pair.layers.of(step.name, self._notes[step.name].op, step_mode(step, self._program))
         layer.accumulated.add(ideal[step.output], result)
-        layer.own.add(ideal[step.output], lone(ideal)[step.output])
+        layer.add_own(ideal[step.output], list(lone(ideal).values()))
         for value, quant in grids.items():
             x = ideal[value]
             if quant.gain is not None:

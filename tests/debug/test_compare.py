@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxquant
+from tests.eager.kept import kept
 from tests.support.checks import converted_on, prepared_on, sqnr
+from tests.support.collapses import COLLAPSES, min_max
 from tests.support.nets import TinyResNet, TinyUNet, conv, image, net, norm
 from tests.support.traps import CASES
 
@@ -210,3 +212,86 @@ def test_a_module_that_was_kept_whole_and_a_trained_model():
         result = fxquant.compare(model, fxquant.convert_fx(prepared), [x])
         assert set(by_name(result)) == {"0", "3"}
         assert result.rows[0].own_sqnr > 30
+
+
+def on_route(route, model, batches, mapping):
+    if route == "kept":
+        return kept(model, lambda m: [m(x) for x in batches], mapping, graphs=False, backend="portable")
+    prepared = fxquant.calibrate(fxquant.prepare_fx(model, mapping, (batches[0],)), batches, progress=False)
+    return fxquant.convert_fx(prepared, backend="portable")
+
+
+@pytest.mark.parametrize("route", ["graph", "kept"])
+@pytest.mark.parametrize("build", COLLAPSES)
+@torch.no_grad()
+def test_the_layer_that_ruins_the_output_is_blamed(build, route):
+    model, draw, guilty = build()
+    batches, x = [draw() for _ in range(8)], draw()
+    result = fxquant.compare(model, on_route(route, model, batches, min_max()), [x])
+    assert result.worst.name == guilty
+
+    only_guilty = fxquant.QConfigMapping().set_module_name(guilty, min_max().global_qconfig)
+    expected, actual = model(x), on_route(route, model, batches, only_guilty)(x)
+    (output,) = result.outputs
+    by_hand = sqnr(expected, actual) - (output.sqnr - output.varying_sqnr)
+    assert result.worst.effect_sqnr == pytest.approx(by_hand, abs=0.1)
+
+
+@pytest.mark.parametrize("route", ["graph", "kept"])
+def test_in_a_deep_model_gradients_find_the_layer_and_a_run_confirms_it(route):
+    """Each branch has about the same error of its own, and counts in the output by its factor."""
+    factors = [2 ** (i / 4) for i in range(16)]
+    factors[5] = 100
+
+    def forward(self, x):
+        return sum(factor * branch(x) for factor, branch in zip(factors, self.branches, strict=True))
+
+    model, x = net(forward, branches=nn.ModuleList(nn.Linear(32, 32) for _ in factors)), torch.randn(64, 32)
+    result = fxquant.compare(model, on_route(route, model, [x], min_max()), [x])
+    assert (result.worst.name, result.worst.is_estimate) == ("branches.5", False)
+    assert sum(row.is_estimate for row in result.rows) >= 8
+    for index, factor in enumerate(factors):
+        expected = result.worst.effect_sqnr + 20 * math.log10(100 / factor)
+        assert by_name(result)[f"branches.{index}"].effect_sqnr == pytest.approx(expected, abs=2)
+
+
+def test_a_model_without_gradients_has_its_layers_run():
+    def forward(self, x):
+        return torch.from_numpy(self.fine(x).numpy() + 30 * self.loud(x).numpy())
+
+    model, x = net(forward, fine=nn.Linear(16, 16), loud=nn.Linear(16, 16)), torch.randn(64, 16)
+    loud, fine = fxquant.compare(model, on_route("kept", model, [x], None), [x]).rows
+    assert loud.name == "loud" and 25 < fine.effect_sqnr - loud.effect_sqnr < 35
+
+
+@pytest.mark.parametrize("route", ["graph", "kept"])
+def test_a_recurrent_layer_has_an_effect_through_its_last_state(route):
+    model, x = net(lambda m, x: m.rnn(x)[1][1], rnn=nn.LSTM(16, 16)), torch.randn(5, 8, 16)
+    result = fxquant.compare(model, on_route(route, model, [x], None), [x])
+    assert result.worst.effect_sqnr == pytest.approx(result.outputs[0].varying_sqnr, abs=0.1)
+
+
+@torch.no_grad()
+def test_each_output_and_its_worst_channels_are_reported():
+    def forward(self, x):
+        y = self.head(x)
+        rare = (self.rare(x) - self.twin(x)) * 0.1  # a small difference of large numbers
+        return {"found": torch.cat([100 * y, rare], 1), "pressure": [y.transpose(1, 2) + 50]}
+
+    model = net(forward, head=nn.Conv1d(8, 6, 1), rare=nn.Conv1d(8, 2, 1), twin=nn.Conv1d(8, 2, 1))
+    model.twin.weight.copy_(model.rare.weight + 0.01 * torch.randn(2, 8, 1))
+    model.twin.bias.copy_(model.rare.bias)
+    batches = [torch.randn(4, 8, 40), torch.randn(4, 8, 40)]
+    quantized = on_route("graph", model, batches, None)
+    result, x = fxquant.compare(model, quantized, batches), torch.cat(batches)
+    (found, pressure), want, got = result.outputs, model(x), quantized(x)
+
+    assert (found.name, found.channel_axis, pressure.name) == ("output['found']", 1, "output['pressure'][0]")
+    assert {channel.index for channel in found.worst_channels[:2]} == {6, 7}
+    worst = found.worst_channels[0]
+    assert worst.sqnr == pytest.approx(sqnr(want["found"][:, worst.index], got["found"][:, worst.index]))
+    assert worst.sqnr + 10 < found.sqnr == pytest.approx(sqnr(want["found"], got["found"]), abs=0.01)
+    mean = want["pressure"][0].mean((0, 1))
+    varying = sqnr(want["pressure"][0] - mean, got["pressure"][0] - mean)
+    assert pressure.sqnr - 30 > pressure.varying_sqnr == pytest.approx(varying, abs=1)
+    assert "in what varies" in str(result) and f"worst are {worst.index} " in str(result)
