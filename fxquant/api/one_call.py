@@ -1,5 +1,6 @@
 """From a float model and data to an int8 model."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,17 +14,21 @@ from fxquant.accuracy.recipe import refine
 from fxquant.accuracy.refinement import Recorder, Refinement
 from fxquant.api.calibration import calibrate
 from fxquant.api.checks import check_module, check_stage
-from fxquant.api.conversion import convert_fx
+from fxquant.api.conversion import convert_to_reference_fx, lower_fx
 from fxquant.api.eager import convert, is_prepared, prepare
 from fxquant.api.preparation import prepare_fx
 from fxquant.backends.executor import check_backend
 from fxquant.capture.batches import Batches, ToInputs, as_arguments, calls_from, guess_arguments
+from fxquant.capture.copies import copy_model
 from fxquant.config import get_default_qconfig_mapping
 from fxquant.core.errors import CaptureError, ConfigError, InputError
+from fxquant.debug.self_check import SelfCheck
 from fxquant.eager.conversion import copy_statistics
+from fxquant.eager.layers.int8 import Int8Layer
 from fxquant.eager.settings import settings_of
 from fxquant.graph.example import ordinary_tensors
 from fxquant.graph.meta import TRAINS
+from fxquant.passes.lowering.lower import lower
 from fxquant.passes.planning.plan import PLAN
 
 
@@ -42,6 +47,7 @@ def quantize(
 
     `recipe="accurate"` also fits gains, ranges and the weights' rounding to the batches, which takes longer.
     The result is a graph. A model that no single graph can stand for keeps its class instead, as with `prepare`.
+    It is held against the float model on the first samples, and a warning says if it is poor.
     """
     if recipe not in ("default", "accurate"):
         raise ConfigError(f'There is no recipe {recipe!r}. Use "default" or "accurate".')
@@ -60,7 +66,7 @@ def quantize(
     except CaptureError:
         return quantize_layers(model, items, qconfig_mapping, **options)
     try:
-        return convert_fx(_fitted(prepared, items, recipe, to_inputs, progress), backend=backend)
+        return _checked_graph(model, prepared, items, **options)
     except InputError:  # as when a later batch takes another branch than the first
         if isinstance(batches, Iterator):
             raise
@@ -72,22 +78,41 @@ def quantize_graph(
 ) -> GraphModule:
     """`quantize`, for a result that has to stand without the model's code."""
     items, mapping = Batches(batches), mapping or get_default_qconfig_mapping()
-    return convert_fx(_fitted(prepare_on(model, items.first, mapping, None), items, recipe, None, progress))
+    prepared = prepare_on(model, items.first, mapping, None)
+    return _checked_graph(model, prepared, items, recipe, None, "auto", progress)
 
 
-def _fitted(prepared: Any, items: Any, recipe: str, to_inputs: ToInputs | None, progress: bool) -> Any:
-    if recipe == "accurate":
-        refinement = measure_layers(prepared, items, to_inputs=to_inputs, progress=progress)
-        with ordinary_tensors():
-            refine(refinement)
-        return refinement.model
-    if is_prepared(prepared) or PLAN.of(prepared).points:
-        calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
-    elif to_inputs is None:
-        next(
-            calls_from(prepared, [items.first])
-        )  # it warns of an input that is left out, as calibration would
-    return prepared
+def _checked_graph(
+    model: nn.Module,
+    prepared: GraphModule,
+    items: Batches,
+    recipe: str,
+    to_inputs: ToInputs | None,
+    backend: str,
+    progress: bool,
+) -> GraphModule:
+    check = SelfCheck(model)
+    reference: Any = convert_to_reference_fx(_fitted(prepared, items, recipe, to_inputs, progress, check))
+    result = lower_fx(reference, backend=backend)
+    check.judge(lambda: reference, lambda: lower(reference, "portable"))
+    return result
+
+
+def _fitted(
+    prepared: Any, items: Any, recipe: str, to_inputs: ToInputs | None, progress: bool, check: SelfCheck
+) -> Any:
+    if recipe == "default" and (is_prepared(prepared) or PLAN.of(prepared).points):
+        with check.noting(prepared):
+            return calibrate(prepared, items, to_inputs=to_inputs, progress=progress)
+    # This warns of an input that is left out. The accurate recipe's calibration does that itself.
+    with warnings.catch_warnings(action="ignore") if recipe == "accurate" else contextlib.nullcontext():
+        check.note(next(calls_from(prepared, [items.first], to_inputs)))
+    if recipe == "default":
+        return prepared
+    refinement = measure_layers(prepared, items, to_inputs=to_inputs, progress=progress)
+    with ordinary_tensors():
+        refine(refinement)
+    return refinement.model
 
 
 def quantize_layers(
@@ -99,8 +124,21 @@ def quantize_layers(
     backend: str,
     progress: bool,
 ) -> Any:
-    calibrated = _fitted(prepare(model, qconfig_mapping=mapping), items, recipe, to_inputs, progress)
-    return convert_afresh(model, calibrated, mapping, backend)
+    check, items = SelfCheck(model), Batches(items)
+    calibrated = _fitted(prepare(model, qconfig_mapping=mapping), items, recipe, to_inputs, progress, check)
+    result = convert_afresh(model, calibrated, mapping, backend)
+    del calibrated
+    portable = functools.partial(_portable_copy, result)
+    check.judge(portable, portable)
+    return result
+
+
+def _portable_copy(converted: nn.Module) -> nn.Module:
+    copied = copy_model(converted)
+    for layer in copied.modules():
+        if isinstance(layer, Int8Layer):
+            layer.backend = "portable"
+    return copied
 
 
 def convert_afresh(model: nn.Module, calibrated: nn.Module, mapping: Any, backend: str) -> Any:
