@@ -17,6 +17,7 @@ from fxquant.cli.text_rows import NO_DELIMITER
 from fxquant.config.qconfig import MODES
 from fxquant.debug.dump import SUFFIXES
 from fxquant.debug.tables import printable
+from fxquant.program.onnx.dialects import DIALECTS
 
 _MODELS = """\
 a float model is one of:
@@ -91,6 +92,8 @@ def _quantize(commands: Any) -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the saved model, such as net.fxq")
     add("--report", type=Path, metavar="FILE", help="also write an HTML report")
     add("--onnx", type=Path, metavar="FILE", help="also export to ONNX")
+    runtimes = tuple(filter(None, DIALECTS))
+    add("--runtime", choices=runtimes, help="write the ONNX file in the form that is fast there")
     _add_config(parser)
     add("--recipe", choices=("default", "accurate"), default="default", help="accurate takes longer")
     purpose = "check on this (default: what calibration leaves over)"
@@ -115,6 +118,7 @@ def _inspect(commands: Any) -> argparse.ArgumentParser:
     _add_least_sqnr(parser)
     _add_config(parser)
     _add_shape(parser)
+    parser.set_defaults(runtime=None)
     _add_shared(parser, samples=32, batch_size=8)
     return parser
 
@@ -127,7 +131,7 @@ def _bench(commands: Any) -> argparse.ArgumentParser:
     add("--repeats", type=_count, metavar="N", help="take the median of N calls (default: a second's worth)")
     _add_config(parser)
     _add_shape(parser)
-    parser.set_defaults(recipe="default")
+    parser.set_defaults(recipe="default", runtime=None)
     _add_shared(parser, samples=None, batch_size=1)
     return parser
 

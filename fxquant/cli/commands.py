@@ -36,11 +36,12 @@ class Outcome:
     paragraphs: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     files: dict[Path, Writer] = field(default_factory=dict)
+    in_place: Path | None = None
     failure: str | None = None
     """Why the command fails, although it has a result to show."""
 
     def written(self) -> "Outcome":
-        write_all(self.files)
+        write_all(self.files, self.in_place)
         self.data["files"] = [str(path) for path in self.files]
         if self.files:
             self.paragraphs.append(printable(f"Wrote {', '.join(self.data['files'])}."))
@@ -51,6 +52,8 @@ def quantize(options: Namespace) -> Outcome:
     check_outputs([options.output, options.report, options.onnx], [*_inputs(options), options.eval_data])
     if options.no_check and (options.report or options.min_sqnr is not None):
         raise ConfigError("--report and --min-sqnr need what the check measures. Leave out --no-check.")
+    if options.runtime is not None and options.onnx is None:
+        raise ConfigError("--runtime chooses the form of an ONNX file. Add --onnx FILE.")
     if options.onnx is not None:
         require("onnxscript", "onnx onnxscript")  # now, and not after a long calibration
     source = float_model(options.model, options)
@@ -71,7 +74,8 @@ def quantize(options: Namespace) -> Outcome:
     models: dict[Path, Writer] = {options.output: functools.partial(save_warm, quantized, source, single)}
     if options.onnx is not None:
         args, kwargs = _call(quantized, batches[0] if batches else single)
-        models[options.onnx] = functools.partial(export_onnx, quantized, args, example_kwargs=kwargs)
+        export = functools.partial(export_onnx, example_kwargs=kwargs, runtime=options.runtime)
+        models[options.onnx], outcome.in_place = functools.partial(export, quantized, args), options.onnx
     outcome.files = models | outcome.files
     if is_kept(quantized):
         call = f"fxquant.load({str(options.output)!r}, into=float_model)"
@@ -183,7 +187,7 @@ def _check(
         result = measure(source.module, quantized, calls, _call(quantized, samples[:1].batches(1)[0]))
     outcome.failure = shortfall(result.comparison, options.min_sqnr)
     outcome.data.update(plain(result.figures), eval_samples=len(samples), layers=result.comparison.rows)
-    outcome.data["suggestion"] = result.comparison.suggestion
+    outcome.data.update(outputs=result.comparison.outputs, suggestion=result.comparison.suggestion)
     outcome.paragraphs += [result.comparison.table(shown) + _json_rule(result), _figures(result)]
     if options.report is not None:
         title = options.model if options.command == "quantize" else Path(options.model).name

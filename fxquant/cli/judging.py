@@ -1,7 +1,6 @@
 """What the check compares, and whether the result is good enough."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,15 +31,16 @@ def judged(source: FloatModel, quantized: nn.Module) -> Iterator[None]:
 
 def shortfall(comparison: Comparison, least: float | None) -> str | None:
     """Why the result fails `--min-sqnr`. Without that option, a poor result gets a warning."""
-    sqnr = comparison.output_sqnr
-    if least is None:
-        if sqnr < POOR_SQNR:
-            say(
-                f"warning: an output SQNR of {sqnr:.1f} dB is poor. {_REMEDY} --min-sqnr makes this an error."
-            )
-        return None
-    if math.isnan(sqnr):
-        return "The model has no float output, so --min-sqnr cannot be checked."
+    worst = min(comparison.outputs, key=lambda output: output.sqnr, default=None)
+    if worst is None:
+        return None if least is None else "The model has no float output, so --min-sqnr cannot be checked."
+    found = (
+        f"{'The output' if len(comparison.outputs) == 1 else worst.name} has an SQNR of {worst.sqnr:.1f} dB"
+    )
+    if least is None and worst.sqnr < POOR_SQNR:
+        say(f"warning: {found}, which is poor. {_REMEDY} --min-sqnr makes this an error.")
     return (
-        f"The output SQNR is {sqnr:.1f} dB, below --min-sqnr {least:g}. {_REMEDY}" if sqnr < least else None
+        f"{found}, below --min-sqnr {least:g}. {_REMEDY}"
+        if least is not None and worst.sqnr < least
+        else None
     )

@@ -23,10 +23,14 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
         taken[real] = "is named twice"
 
 
-def write_all(writers: Mapping[Path, Writer]) -> None:
+def write_all(writers: Mapping[Path, Writer], in_place: Path | None = None) -> None:
+    """The writer of `in_place` makes its own drafts, and names others after it, so it gets the real path, last."""
     with contextlib.ExitStack() as drafts:
         for path, write in writers.items():
-            write(drafts.enter_context(replacing(path)))
+            if path != in_place:
+                write(drafts.enter_context(replacing(path)))
+        if in_place is not None:
+            writers[in_place](in_place)
 
 
 def text_writer(text: str) -> Writer:

@@ -29,7 +29,8 @@ _WITHOUT_DATA = ("auto", "dynamic", "weight_only")
 
 def mapping_of(options: Namespace) -> QConfigMapping:
     if options.config is None:
-        return get_default_qconfig_mapping(mode=options.mode)
+        preset = ["tensorrt"] if options.runtime == "tensorrt" else []  # it needs grids of its own
+        return get_default_qconfig_mapping(*preset, mode=options.mode)
     return load_qconfig_mapping(options.config)
 
 
@@ -68,12 +69,9 @@ def converted_without_data(source: FloatModel, options: Namespace) -> nn.Module:
     """Of a config, only its rules by name can apply, since the default for the rest needs calibration."""
     rules = mapping_of(options).to_dict()
     by_name = dict(rules.pop("module_name"))
-    usual = get_default_qconfig_mapping(mode=options.mode).to_dict()
-    if (
-        options.recipe != "default"
-        or options.mode not in _WITHOUT_DATA
-        or rules | {"module_name": []} != usual
-    ):
+    usual = get_default_qconfig_mapping().to_dict()
+    asks_more = options.config is not None and rules | {"module_name": []} != usual
+    if asks_more or options.recipe != "default" or options.mode not in _WITHOUT_DATA:
         raise ConfigError(
             f"Pass --data. Without it, only --mode {' or '.join(_WITHOUT_DATA[1:])} and a --config with nothing "
             "but module_name rules can apply."

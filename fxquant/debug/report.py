@@ -55,6 +55,7 @@ def measured_page(title: str, quantized: nn.Module, result: Measurement) -> str:
         "about": f"{_stage(quantized)}. Shapes and times for {_described(result.timed_on)}, {threads_in_words(times)}",
         "figures": result.figures,
         "worst": worst and worst.name,
+        "outputs": result.comparison.outputs,
         "msByKind": times.ms_by_kind,
         "nodes": _measured_nodes(entries, result.comparison, times, result.histograms),
         "modules": [row for row in rolled_up(times).rows if row.total_ms > row.self_ms],
@@ -80,6 +81,7 @@ def _measured_nodes(
     for node in nodes:
         if error := errors.pop(node["name"], None):
             node.update(own=error.own_sqnr, accumulated=error.accumulated_sqnr, clipped=error.clipped)
+            node.update(effect=error.effect_sqnr, is_estimate=error.is_estimate)
             fix = error.mode != "float" and config_line(error.name)
             node.update(histograms=histograms[error.name], fix=fix)
         if row := timed.pop(node["name"], None):

@@ -22,6 +22,12 @@ class Branching(nn.Module):
         return self.conv(x if x.abs().max() < 100 else x / 255)
 
 
+class TwoOutputs(Branching):
+    def forward(self, x):
+        y = self.conv(x)
+        return y, (1000 * y).sin() / 1000
+
+
 def text_net():
     def encode(texts):
         return torch.tensor([list(text.encode().ljust(12)[:12]) for text in texts])

@@ -61,10 +61,17 @@ def test_a_poor_result_is_warned_of_and_fails_min_sqnr(run):
     assert (result["files"], Path("net.fxq").read_text()) == (["net.html"], "earlier")
 
     assert run(line, f"{MODELS}:plain_net")["files"] == ["net.fxq"]
-    assert "dB is poor" in run.errors
+    assert "which is poor" in run.errors
     run("inspect net.fxq --float MODEL --data inputs.npy --min-sqnr 20", f"{MODELS}:plain_net", code=1)
     run("inspect net.fxq --float MODEL --data faint.npy --min-sqnr 20", f"{MODELS}:plain_net")
     assert "warning" not in run.errors
+
+
+def test_min_sqnr_holds_for_a_small_output_beside_a_large_one(run):
+    result = run("quantize MODEL --data inputs.npy -o net.fxq --min-sqnr 20", f"{MODELS}:TwoOutputs", code=1)
+    assert result["output_sqnr"] > 30
+    assert [output["sqnr"] > 20 for output in result["outputs"]] == [True, False]
+    assert "output[1] has an SQNR" in run.errors.splitlines()[-1]
 
 
 def test_a_model_that_is_no_single_graph_keeps_its_class(run, capsys):
@@ -79,11 +86,12 @@ def test_a_model_that_is_no_single_graph_keeps_its_class(run, capsys):
     assert "Add --float" in capsys.readouterr().err
 
 
-def test_onnx_is_written_beside_the_model(run):
+def test_onnx_is_written_beside_the_model_for_its_runtime(run):
     runtime = pytest.importorskip("onnxruntime")
-    run("quantize MODEL --data inputs.npy -o net.fxq --onnx net.onnx --no-check")
+    run("quantize MODEL --data inputs.npy -o net.fxq --onnx net.onnx --runtime tensorrt --no-check")
     x, session = np.load("inputs.npy").astype(np.float32), runtime.InferenceSession("net.onnx")
     assert session.run(None, {session.get_inputs()[0].name: x})[0].shape == (12, 4, 1, 1)
+    assert session.get_modelmeta().custom_metadata_map["fxquant.runtime"] == "tensorrt"
 
 
 def test_a_damaged_picture_is_named_and_skipped(run):
@@ -143,6 +151,7 @@ def test_a_hugging_face_folder_brings_its_tokenizer(run):
         (NET, "--data inputs.npy --report inputs.npy", "also an input"),
         (NET, "--data inputs.npy --report net.fxq", "named twice"),
         (NET, "--data inputs.npy --eval-data wrong.npy", "fails on batch 0"),
+        (NET, "--data inputs.npy --runtime openvino", "Add --onnx"),
         (NET, "", "Pass --data"),
         (NET, "--data inputs.npy --min-sqnr 20 --no-check", "Leave out --no-check"),
         (NET, "--data inputs.npy --model-arg width=2", "unexpected keyword argument 'width'"),

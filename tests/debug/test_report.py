@@ -72,8 +72,11 @@ def test_search_sort_select_colour_and_zoom(browser, tmp_path):
         assert page.inner_text("#details h2") == "layer1.1.conv1"
 
         assert listed(page)[: len(worst_first)] == worst_first
+        assert listed(page, 4)[0] == f"{comparison.worst.effect_sqnr:.1f} dB"
         press(page, "Own SQNR")
-        assert listed(page)[: len(worst_first)] == worst_first[::-1]
+        press(page, "Own SQNR")
+        best_first = [row.name for row in sorted(comparison.rows, key=lambda row: -row.own_sqnr)]
+        assert listed(page)[: len(best_first)] == best_first
         press(page, "#")
         assert (listed(page)[0], listed(page)[-1]) == ("x", "output")
 
@@ -165,6 +168,15 @@ def test_the_line_is_copied_by_keyboard_and_keeps_that_layer_in_float(place, bro
     rows = fxquant.summary(converted_on(model, (x,), mapping)).rows
     assert [row.name for row in rows if row.macs and row.mode == "float"] == [worst, "last"]
     assert worst == f"body.{LONG}.1.conv2"
+
+
+def test_the_outputs_worst_channels_are_shown(browser, mixed):
+    model, x, path = mixed
+    (output,) = fxquant.compare(model, converted_on(model, (x,), mixed_mapping()), [x]).outputs
+    channel = output.worst_channels[0]
+    with opened(browser, path) as page:
+        page.get_by_text(f"worst channel {channel.sqnr:.1f} dB").click()
+        assert listed(page, 6)[0].startswith(f"{channel.index} ({channel.sqnr:.1f} dB), ")
 
 
 def test_rows_and_figures_are_reached_by_tab(browser, mixed):

@@ -42,19 +42,22 @@ def from_hugging_face(name: str, checkpoint: Checkpoint | None, options: Namespa
 
 
 def _without_cache(module: Any) -> Callable[[Any, Any], object]:
-    """Keeps the key-value cache out of the outputs. The result restores it in a converted model, and generates."""
+    """Keeps the key-value cache out of the outputs. The result has a converted model generate with it."""
     paths = [
         path for path, part in module.named_modules() if getattr(getattr(part, "config", 0), "use_cache", 0)
     ]
-    for path in paths:
-        module.get_submodule(path).config.use_cache = False
 
-    def generate(converted: Any, batch: Any) -> object:
+    def use_cache(model: Any, wanted: bool) -> None:
         for path in paths:
-            converted.get_submodule(path).config.use_cache = True
-        prompt = {key: value for key, value in batch.items() if not key.startswith("decoder_")}
-        return _generated(converted, **prompt, max_new_tokens=4, min_new_tokens=4, do_sample=False)
+            model.get_submodule(path).config.use_cache = wanted
 
+    def generate(converted: Any, batch: Any) -> None:
+        prompt = {key: value for key, value in batch.items() if not key.startswith("decoder_")}
+        use_cache(converted, True)
+        _generated(converted, **prompt, max_new_tokens=4, min_new_tokens=4, do_sample=False)
+        use_cache(converted, False)
+
+    use_cache(module, False)
     return generate
 
 
