@@ -15,11 +15,13 @@ from fxquant.io.files import PathLike
 from fxquant.io.observer_state import KIND, VERSION, get_observer_state_dict, load_observer_state_dict
 from fxquant.io.site_state import ATTRIBUTE, DESCRIPTION, Entries
 from fxquant.observers.distribution import Distribution
+from fxquant.observers.samples import SampleSizes
 from fxquant.observers.statistics import ChannelStatistics, Statistic
 from fxquant.passes.planning.coverage import KEY
 
 _STATISTICS: dict[str, type[Statistic]] = {
     "channels.": ChannelStatistics,
+    "samples.": SampleSizes,
     "observer.distribution.": Distribution,
 }
 
@@ -66,6 +68,10 @@ def _merge_site(shards: Sequence[Entries]) -> Entries:
     if not any(sizes) and not all(_equal(shard, shards[0]) for shard in shards):
         raise StateError("ranges from training do not merge; DistributedDataParallel keeps them in step")
     shards = [shard for shard, size in zip(shards, sizes, strict=True) if size] or shards[:1]
+    if any("samples.counts" in shard for shard in shards):
+        shards = [
+            {"samples.counts": torch.tensor(SampleSizes().arrays["counts"])} | shard for shard in shards
+        ]
     if any(shard.keys() != shards[0].keys() for shard in shards):
         raise StateError("the shards hold different entries")
     merged = {name: tensor.detach().to("cpu", copy=True) for name, tensor in shards[0].items()}

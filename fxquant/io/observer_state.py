@@ -15,7 +15,7 @@ from fxquant.observers.site import ObserverSite
 from fxquant.passes.planning.coverage import KEY, PreparedCoverage, site_names
 from fxquant.passes.planning.plan import PLAN
 
-KIND, VERSION = "observer_state", 1
+KIND, VERSION = "observer_state", 2
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from fxquant.core.errors import ConfigError, InputError
 from fxquant.core.layouts import from_rows, per_column, to_rows
 from fxquant.core.qparams import WeightQParams
+from fxquant.core.rotation import rotated, unrotated
 from fxquant.nn.same import SameConv1d, SameConv2d, SameConv3d, SamePadding
 from fxquant.observers import weights
 from fxquant.observers.presets import int8_weight_observer
@@ -24,7 +25,8 @@ QParamsLike = WeightQParams | Mapping[str, Any] | None
 class ReferenceLayer(nn.Module):
     """Keeps a float weight and its grid, and computes with the weight rounded to that grid.
 
-    With `input_gain`, one positive factor per input channel, the grid applies to weight / gain.
+    With `input_gain`, one positive factor per input channel, the grid applies to weight / gain. A linear may then
+    undo an `input_rotation` of that size.
     """
 
     float_types: ClassVar[tuple[Any, ...]]
@@ -35,10 +37,11 @@ class ReferenceLayer(nn.Module):
     weight_scale: torch.Tensor
     weight_zero_point: torch.Tensor
     input_gain: torch.Tensor | None
+    input_rotation: torch.Tensor | None
 
     def __init__(self, *args: Any, weight_qparams: QParamsLike = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("weight_scale", "weight_zero_point", "input_gain"):
+        for name in ("weight_scale", "weight_zero_point", "input_gain", "input_rotation"):
             self.register_buffer(name, None)
         self.register_load_state_dict_pre_hook(_follow_saved_gain)
         if not self.weight.is_meta:
@@ -73,6 +76,16 @@ class ReferenceLayer(nn.Module):
         return None
 
     @property
+    def rotation(self) -> int:
+        size = getattr(self, "input_rotation", None)  # Older pickles lack it.
+        return 1 if size is None else int(size)
+
+    def set_rotation(self, size: int) -> None:
+        self.register_buffer(
+            "input_rotation", None if size == 1 else torch.tensor(size, device=self.weight.device)
+        )
+
+    @property
     def weight_qparams(self) -> WeightQParams:
         scale, zero_point = self.weight_scale.float(), self.weight_zero_point.float()
         return WeightQParams(scale, zero_point, self.weight_qmin, self.weight_qmax, self.group_size)
@@ -92,6 +105,7 @@ class ReferenceLayer(nn.Module):
             qparams = weights.qparams_from_dict(qparams, self.weight.shape, self.transposed_groups)
         weights.check_qparams(qparams, rows)
         self.input_gain = input_gain
+        self.set_rotation(1)
         self.weight_scale = qparams.scale.detach().to(rows, copy=True)
         self.weight_zero_point = qparams.zero_point.detach().to(rows, copy=True)
         self.weight_qmin, self.weight_qmax, self.group_size = qparams.qmin, qparams.qmax, qparams.group_size
@@ -102,7 +116,7 @@ class ReferenceLayer(nn.Module):
 
     def dequantized_weight(self) -> torch.Tensor:
         """The weight that `forward` computes with."""
-        rows = self.weight_qparams.dequantize(self._int_rows())
+        rows = rotated(self.weight_qparams.dequantize(self._int_rows()), self.rotation)
         if self.input_gain is not None:
             rows = rows * per_column(self.input_gain, rows, getattr(self, "groups", 1))
         return from_rows(rows, self.weight.shape, self.transposed_groups).to(self.weight.dtype)
@@ -111,14 +125,15 @@ class ReferenceLayer(nn.Module):
         rows = to_rows(self.weight.detach().float(), self.transposed_groups)
         if self.input_gain is not None:
             rows = rows / per_column(self.input_gain, rows, getattr(self, "groups", 1))
-        return self.weight_qparams.quantize(rows)
+        return self.weight_qparams.quantize(unrotated(rows, self.rotation))
 
 
 def _follow_saved_gain(layer: ReferenceLayer, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
-    """A saved grid is only right with the gain that it was chosen for, or with none if it had none."""
+    """A saved grid is only right with the gain and rotation that it was chosen for, or with none if it had none."""
     if prefix + "weight_scale" in state:
         gain = state.get(prefix + "input_gain")
         layer.input_gain = None if gain is None else gain.to(layer.weight.device, copy=True)
+        layer.set_rotation(int(state.get(prefix + "input_rotation", 1)))
 
 
 def _current_value(module: Any, name: str) -> torch.Tensor | None:

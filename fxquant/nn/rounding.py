@@ -5,6 +5,7 @@ from torch import nn
 
 from fxquant.core.errors import InputError
 from fxquant.core.qparams import ActivationQParams
+from fxquant.core.rotation import rotated, unrotated
 
 
 def uncalibrated_error(name: str) -> InputError:
@@ -74,24 +75,30 @@ def _note_range(rounding: StaticRounding, _: object) -> None:
 class DynamicRounding(nn.Module):
     """Rounds each row (each sample, before a conv) over its own range: that of `axis` and the axes after it.
 
-    The range is that of the finite values, so a NaN or an infinity does not change its neighbours.
+    The range is that of the finite values, so a NaN or an infinity does not change its neighbours, unless a
+    `rotation` mixes it with them.
     """
 
     gain: torch.Tensor | None
+    rotation = 1
 
-    def __init__(self, axis: int, qmax: int = 255, gain: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, axis: int, qmax: int = 255, gain: torch.Tensor | None = None, rotation: int = 1
+    ) -> None:
         super().__init__()
         self.axis = axis
         self.qmax = qmax
+        self.rotation = rotation
         self.register_buffer("gain", gain)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel() == 0:
             return x
         gain, axes = _along(self.gain, self.axis, x), tuple(range(self.axis, 0))
-        x = x * gain
+        x = rotated(x * gain, self.rotation)
         finite = x.nan_to_num(0, 0, 0)
         low, high = finite.amin(axes, keepdim=True).clamp(max=0), finite.amax(axes, keepdim=True).clamp(min=0)
         scale = ((high - low) / self.qmax).clamp(min=torch.finfo(torch.float32).tiny)
         zero_point = (-low / scale).round()
-        return (x / scale).round().clamp(-zero_point, self.qmax - zero_point) * scale / gain
+        levels = (x / scale).round().clamp(-zero_point, self.qmax - zero_point)
+        return unrotated(levels * scale, self.rotation) / gain

@@ -12,6 +12,7 @@ from fxquant.observers.base import take_saved_shapes
 from fxquant.observers.grids import unsigned_grid, word_limits
 from fxquant.observers.kinds import is_a
 from fxquant.observers.minmax import MinMaxObserver
+from fxquant.observers.samples import SampleSizes
 from fxquant.observers.settings import settings_of
 from fxquant.observers.statistics import ChannelStatistics, read
 
@@ -32,7 +33,7 @@ class ObserverSite(nn.Module):
         self.settings = settings_of(observer)
         """The observer's plain attributes before it saw any data."""
         self.channel_axis, self.width = channel_axis, width
-        self.channels = ChannelStatistics()
+        self.channels, self.samples = ChannelStatistics(), SampleSizes()
         self.fingerprint = ""
         """A digest of the weights upstream, by which state from another model is noticed."""
         self.register_load_state_dict_pre_hook(take_saved_shapes)
@@ -41,12 +42,25 @@ class ObserverSite(nn.Module):
         if not self._fits(x) or (reading := read(x, self.channel_axis)) is None:
             return x
         self.channels.update(reading)
+        if reading.complete and self.channel_axis is not None:
+            self.samples.update(reading, math.prod(x.shape[: self.channel_axis]))
         observer = self.observer
         if type(observer).forward is MinMaxObserver.forward:
             observer.observe(reading)
         else:
             observer(x.detach().float() if reading.complete else reading.values.to(x.device))
         return x
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Statistics from version 1 have no sizes of samples, and replace ours all the same."""
+        if f"{prefix}channels.count" in state_dict:
+            self.samples = SampleSizes()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "samples"):
+            self.samples = SampleSizes()
 
     def _fits(self, x: object) -> bool:
         if not isinstance(x, torch.Tensor) or x.is_meta:

@@ -87,6 +87,8 @@ class Statistic(nn.Module):
     """
 
     dtypes: ClassVar[dict[str, torch.dtype]]
+    is_optional = False
+    """Whether a state may lack it, which then means that it is all zeros."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -146,7 +148,8 @@ class Statistic(nn.Module):
 
 
 def _add_to_state(statistic: Statistic, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    state.update({prefix + name: torch.tensor(array) for name, array in statistic.arrays.items()})
+    if not statistic.is_optional or any(array.any() for array in statistic.arrays.values()):
+        state.update({prefix + name: torch.tensor(array) for name, array in statistic.arrays.items()})
 
 
 def _take_from_state(
@@ -160,6 +163,8 @@ def _take_from_state(
     errors: list[str],
 ) -> None:
     found = {name: state.pop(prefix + name) for name in statistic.dtypes if prefix + name in state}
+    if statistic.is_optional and not found:
+        return
     if len(found) < len(statistic.dtypes):
         missing.extend(prefix + name for name in statistic.dtypes if name not in found)
         return

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
+from fxquant.core import rotation
 from fxquant.core.layouts import from_rows
 from fxquant.core.qparams import BYTE_MAX, WORD_MAX, ActivationQParams
 from fxquant.program import formulas
@@ -47,6 +48,8 @@ class Layer(Step, abstract=True):
     input_gain: str | None = None
     input_qmax: int = 255
     input_grid: ActivationQParams | None = None
+    input_rotation: int = 1
+    """The size of a dynamic linear's rotation, which comes between its gain and its rounding; see `core.rotation`."""
 
     input_counts = range(1, 3)
     rounds_output = True
@@ -102,6 +105,9 @@ class Layer(Step, abstract=True):
         if grid := self.input_grid:
             check.require(FLOAT32.tiny <= grid.scale <= FLOAT32.max, f"its input's scale is {grid.scale}")
             check.require(0 <= grid.qmin <= grid.zero_point <= grid.qmax <= WORD_MAX, f"its grid is {grid}")
+        if self.input_rotation != 1:
+            is_apt = self.mode == "dynamic" and not self.rank and rotation.fits(self.input_rotation, inputs)
+            check.require(is_apt, f"it cannot have a rotation of size {self.input_rotation}")
         if self.bias is not None:
             check.constant(self.bias, (outputs,))
         if self.input_gain is not None:
@@ -180,6 +186,8 @@ class Layer(Step, abstract=True):
             scale = x.new_tensor(grid.scale)
             low, high = grid.qmin - grid.zero_point, grid.qmax - grid.zero_point
             return (x * (1 / grid.scale)).round().clamp(low, high), scale
+        if self.input_rotation > 1:
+            x = torch.cat(rotation.butterflies(x.chunk(self.input_rotation, -1)), -1)
         axes, finite = tuple(range(-self.rank - 1, 0)), x.nan_to_num(0, 0, 0)
         least, most = finite.amin(axes, keepdim=True), finite.amax(axes, keepdim=True)
         scale, inverse, zero_point = formulas.dynamic_grid(MATH, least, most, self.input_qmax)
@@ -233,7 +241,11 @@ class Layer(Step, abstract=True):
 
     def _write_gained_input(self, w: StepWriter) -> str:
         gain = NO_GAIN if self.input_gain is None else along(w.constants[self.input_gain], self.rank)
-        return w.real(self.inputs[0], gain)
+        x, size = w.real(self.inputs[0], gain), self.input_rotation
+        if size == 1:
+            return x
+        blocks = w.op("Reshape", x, [-1, size, self.channels[0] // size])
+        return w.op("Reshape", w.op("MatMul", rotation.matrix(size), blocks), w.op("Shape", x), allowzero=1)
 
     def _write_own_grid(self, w: StepWriter, x: str) -> tuple[str, str]:
         rank = w.rank(self.inputs[0])

@@ -189,7 +189,10 @@ def _decisions(model: Model, plan: Plan, matches: dict[str, _Match]) -> Decision
     for name in plan.groups:
         match = matches[name]
         rounded = None, match.grid(layer_call(nodes[name]))
-        decisions.layers[name] = LayerChoice(match.layer.description.mode, None, match.gain, rounded=rounded)
+        d = match.layer.description
+        decisions.layers[name] = LayerChoice(
+            d.mode, None, match.gain, rounded=rounded, input_rotation=d.input_rotation
+        )
         record(nodes[name], notes=(f"{LAYER}{match.layer.name}",))
     for point in plan.points:
         if point.layers:

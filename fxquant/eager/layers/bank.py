@@ -85,7 +85,6 @@ class Bank:
             layer: Any = reference_layer(call, scheme, choice, None if grid is None else grid.scale)
             bias, shift = call.module.bias, layer.bias
             shift = shift if shift is None or bias is None else shift - bias
-            refined = choice.refined_by and f"refined by {', '.join(choice.refined_by)}"
             pixels = shape_of(call["input"] if form.kind == "conv_transpose" else call.node)
             yield (
                 slot,
@@ -102,7 +101,8 @@ class Bank:
                     mode=choice.mode,
                     input=grid,
                     input_qmax=choice.input_qmax(scheme),
-                    notes=tuple(note for note in (*scheme.notes, choice.reason, refined) if note),
+                    input_rotation=choice.input_rotation,
+                    notes=(*scheme.notes, *choice.notes),
                 ),
             )
 

@@ -17,6 +17,7 @@ from fxquant.backends.executor import Executable
 from fxquant.core.json_tensor import json_tensor, read_json_tensor
 from fxquant.core.layouts import from_rows, per_column
 from fxquant.core.qparams import BYTE_MAX, ActivationQParams, WeightQParams
+from fxquant.core.rotation import rotated
 from fxquant.core.torch_private.dispatch import untraced, without_subclasses
 from fxquant.core.torch_private.graphs import write_counts
 from fxquant.core.torch_private.modules import buffer_table
@@ -53,6 +54,7 @@ class Description:
     input: ActivationQParams | None = None
     """A static layer's, unless the model was never calibrated."""
     input_qmax: int = 255
+    input_rotation: int = 1
     macs: int = 0
     """For one sample like those of calibration, or else for one row or pixel."""
     notes: tuple[str, ...] = ()
@@ -117,7 +119,7 @@ class Int8Layer(Quantizer):
         if d.kind == "stacked_linear" or d.axes:
             is_stack = d.kind == "stacked_linear" and sorted(d.axes) == [0, 1, 2] and not d.flipped
             require(is_stack and d.groups > 1 and d.shape[0] % d.groups == 0, "its groups do not fit")
-        is_plain = d.mode != "static" and "bias_shift" not in constants
+        is_plain = d.mode != "static" and "bias_shift" not in constants and d.input_rotation == 1
         require(is_plain or not d.form.is_weighted, "it has statistics that its kind cannot use")
         plain = Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank, (0,) * rank)
         codec.validate(*layer._program(layer.form, plain, ()))
@@ -147,6 +149,7 @@ class Int8Layer(Quantizer):
         """The float32 weight that the integers stand for, with the parameter's order of axes."""
         d = self.description
         rows = self.weight.rows(buffer_table(self), d.transposed_groups).floats()
+        rows = rotated(rows, d.input_rotation)
         rows = rows * per_column(self.get_buffer("gain"), rows, d.groups) if hasattr(self, "gain") else rows
         return self.form.restored(from_rows(rows, d.shape, d.transposed_groups).contiguous())
 
@@ -163,6 +166,7 @@ class Int8Layer(Quantizer):
         with without_subclasses():
             executable, is_own = untraced(self._executable, use.form, use.geometry, bias)
             (y,) = library.run(executable, [x if is_lookup else x.float()])
+            y = rotated(y, self.description.input_rotation) if is_lookup else y
             if is_lookup and "gain" in buffer_table(self):
                 # The table is also a linear, whose columns were divided by the gain.
                 y *= buffer_table(self)["gain"]
@@ -223,6 +227,7 @@ class Int8Layer(Quantizer):
             rounding, fields["inputs"] = (steps.Convert(name=self.name, inputs=("x",), output="q"),), ("q",)
         elif d.mode == "dynamic":
             fields |= {"input_gain": gain, "input_qmax": d.input_qmax}
+        fields["input_rotation"] = d.input_rotation
         if form.kind == "linear" or form.is_weighted:
             step: Step = steps.Linear(**fields)
         else:

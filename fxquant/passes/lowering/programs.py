@@ -100,7 +100,9 @@ def _unit(call: KernelCall, fused: tuple[KernelCall, ...]) -> Unit:
             if isinstance(rounding, StaticRounding):
                 step = replace(step, mode="static16", input_grid=rounding.qparams)
             else:
-                step = replace(step, mode="dynamic", input_qmax=rounding.qmax)
+                step = replace(
+                    step, mode="dynamic", input_qmax=rounding.qmax, input_rotation=rounding.rotation
+                )
     for link in fused:
         if isinstance(link.op, Add):
             step = replace(step, inputs=(*step.inputs, build.value(residual_of(link, result))))

@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from fxquant.core import rotation
 from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.facts import name_of, shape_of
 from fxquant.observers.presets import LEAST_SCALE
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.layer import LayerCall, layer_call
 from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, RoundingChoice
+from fxquant.passes.numerics.front_ends import FrontEnds
 from fxquant.passes.numerics.noise import Channels, Reader, channels_of, positions_in
 from fxquant.passes.numerics.operands import is_only_moved, peak_of
+from fxquant.passes.numerics.repairs import UNEVEN, are_uneven, for_raw_inputs
 from fxquant.passes.numerics.repeated_layers import (
     Gain,
     common_gains,
@@ -23,7 +26,13 @@ from fxquant.passes.numerics.repeated_layers import (
     repeated_layers,
     share_means,
 )
-from fxquant.passes.numerics.smoothing import Forecast, best_gain, forecast_for, predicted_errors
+from fxquant.passes.numerics.smoothing import (
+    Forecast,
+    best_gain,
+    best_rotated,
+    forecast_for,
+    predicted_errors,
+)
 from fxquant.passes.numerics.taps import tap_coverage
 from fxquant.passes.planning.plan import Plan
 from fxquant.passes.planning.points import Point
@@ -36,6 +45,12 @@ SAFE_INPUT_ERROR = 10**-3.78
 """A linear is static if rounding its input errs by less than this share of its output's power."""
 LEAST_DYNAMIC_BENEFIT = 2.5
 """A dynamic range takes time, so it must divide that error by this much."""
+LEAST_ROTATION_BENEFIT = 1.25
+"""A rotation of a dynamic linear's input takes a few additions, and must divide its whole error by this much."""
+_FEWEST_ROTATED = 64
+"""Channels. With fewer, the parts that mix fill little of a vector."""
+_CHEAP_SHARE, _LEAST_PATCH = 0.015, 64
+"""A stem's share of the multiply-adds, and its pixels in a patch. With fewer, 16 bits cost more than that share."""
 FEWEST_LEVELS = {"linear": 3.0, "conv": 3.0}
 """A static grid is ruined if nine in ten values lie within so many levels of zero. Convs gain less and pay more."""
 
@@ -43,6 +58,8 @@ _LEAST_PEAK = 255 * LEAST_SCALE
 """The default observers give smaller tensors too coarse a grid."""
 TOO_SMALL = "its weights are too small for a grid"
 _OUTLIERS = "outliers in its input would ruin a static range"
+_MAGNIFIED = "it is a filter bank or first layer, and a logarithm after it would magnify its rounding errors"
+_CHEAP_STEM = "it is a small first layer, so it reads its input in 16 bits"
 
 
 def decide_layers(
@@ -60,6 +77,8 @@ def decide_layers(
     for name, scheme in decider.schemes.items():
         if name in keep_float:
             layers[name] = KEPT_IN_FLOAT
+        elif scheme.mode == "auto" and name in decider.front_ends.magnified:
+            layers[name] = LayerChoice("float", _MAGNIFIED)
         elif scheme.tunable and is_tiny(decider.calls[name].module.weight):
             layers[name] = LayerChoice("float", TOO_SMALL)
         else:
@@ -106,6 +125,11 @@ class _Decider:
         self.nodes, self.sites, self.decisions = nodes, sites, Decisions()
         self.schemes = {name: group.scheme for name, group in plan.groups.items()}
         self.calls = {name: layer_call(nodes[name]) for name in plan.groups}
+        # The layers of a model that keeps its class stand side by side, and nothing reads them.
+        is_whole = any(call.node.users for call in self.calls.values())
+        self.front_ends = (
+            FrontEnds.in_graph(nodes, self.calls) if is_whole else FrontEnds.by_weights(self.calls)
+        )
         self.is_calibrated = any(site.has_data for site in sites.values())
         self.most_rows_seen = max(map(_rows_seen, sites.values()), default=0)
         self.points = {point.name: point for point in plan.points}
@@ -134,7 +158,9 @@ class _Decider:
         layers, site = self.decisions.layers, self.sites[point.name]
         for name in point.layers:
             if layers[name].mode == "dynamic" and channels_of(site, shape_of(self.nodes[point.value]), None):
-                layers[name] = LayerChoice("dynamic", input_mean=_column_means(self.calls[name], site, True))
+                layers[name] = replace(
+                    layers[name], input_mean=_column_means(self.calls[name], site, layers[name])
+                )
 
     def choose_without_range(self, point: Point, names: list[str]) -> None:
         decisions, reason = self.decisions, "calibration never reached it"
@@ -169,7 +195,7 @@ class _Decider:
                     choices[name] = LayerChoice("static", input_gain=(gain := self.gains.get(point.name)))
         for name, choice in choices.items():
             is_corrected = channels is not None and self.schemes[name].tunable
-            mean = _column_means(self.calls[name], site, choice.mode == "dynamic") if is_corrected else None
+            mean = _column_means(self.calls[name], site, choice) if is_corrected else None
             self.decisions.layers[name] = replace(choice, input_mean=mean)
         self._add_rounding(point, names, grid, gain)
 
@@ -209,14 +235,47 @@ class _Decider:
         gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
         scale = float(channels.static_scale(gain) / gain.median())
         is_ruined = _bulk_magnitude(site) < FEWEST_LEVELS["linear" if is_linear else "conv"] * scale
-        if is_ruined and not is_linear:
-            return LayerChoice("dynamic", _OUTLIERS, static.gain)
-        if is_linear and (is_ruined or static.input_error > SAFE_INPUT_ERROR):
-            dynamic = self._forecast(point, known, dynamic=True)
-            if is_ruined or dynamic.input_error * LEAST_DYNAMIC_BENEFIT < static.input_error:
-                return LayerChoice("dynamic", _OUTLIERS, dynamic.gain)
+        if self._is_first(call, site) and point.name not in self.gains:
+            calls = [self.calls[name] for name in point.layers]
+            if choice := for_raw_inputs(site, channels, calls, static):
+                return choice
+        reason = UNEVEN if are_uneven(site.samples, static, is_linear) else _OUTLIERS if is_ruined else None
+        if not is_linear:
+            if reason is not None:
+                return LayerChoice("dynamic", reason, static.gain)
+            if self._is_cheap_stem(call):
+                return LayerChoice("dynamic", _CHEAP_STEM, wide=True)
+        elif reason is not None or max(static.input_error, static.weight_error) > SAFE_INPUT_ERROR:
+            dynamic, size = self._forecast(point, known, dynamic=True), rotation.size_for(len(gain))
+            if static.input_error > max(dynamic.input_error * LEAST_DYNAMIC_BENEFIT, SAFE_INPUT_ERROR):
+                reason = reason or _OUTLIERS
+            if size > 2 and len(gain) >= _FEWEST_ROTATED and point.name not in self.gains:
+                turned = best_rotated(channels, known.readers, size)
+                if turned.error < (
+                    dynamic.error / LEAST_ROTATION_BENEFIT if reason else static.error / LEAST_BENEFIT
+                ):
+                    return LayerChoice("dynamic", reason or _OUTLIERS, turned.gain, input_rotation=size)
+            if reason is not None:
+                return LayerChoice("dynamic", reason, dynamic.gain)
         evened = "" if static.gain is None else " once its channels are evened out"
         return LayerChoice("static", f"its input fits one range{evened}", static.gain)
+
+    def _is_first(self, call: LayerCall, site: ObserverSite) -> bool:
+        """Without a graph, any layer may be, unless its input has come through a ReLU."""
+        if self.front_ends.first is None:
+            return 4 * int((site.channels.minimum == 0).sum()) <= len(site.channels.count)
+        return call.node.name in self.front_ends.first
+
+    def _is_cheap_stem(self, call: LayerCall) -> bool:
+        """A conv that cuts an image into patches. Its filters pass little of a smooth picture and all of the rounding
+        noise, which made it a third of DINOv2's error. With so little of the work, 16 bits cost next to nothing."""
+        layer = call.module
+        cuts_patches = (
+            layer.in_channels <= 4
+            and layer.kernel_size == layer.stride
+            and math.prod(layer.stride) >= _LEAST_PATCH
+        )
+        return cuts_patches and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, self.calls.values()))
 
     def _headroom(self, site: ObserverSite, positions: int) -> float:
         """The factor by which a range exceeds what was seen. Only a pooled value, as in a head or a gate, gets any.
@@ -231,6 +290,11 @@ class _Decider:
     ) -> None:
         if static := tuple(name for name in names if self.decisions.layers[name].mode == "static"):
             self.decisions.roundings[point.name] = RoundingChoice(point, grid, static, gain)
+
+
+def _macs(call: LayerCall) -> int:
+    shape = shape_of(call.node)
+    return call.module.weight.numel() * positions_in(shape, call.op.channel_axis(call.module))
 
 
 def _rows_seen(site: ObserverSite) -> int:
@@ -250,11 +314,15 @@ def _bulk_magnitude(site: ObserverSite) -> float:
     return float(distribution.edges()[2 + below.searchsorted(0.9 * below[-1])]) if below[-1] else math.inf
 
 
-def _column_means(call: LayerCall, site: ObserverSite, has_outliers: bool) -> torch.Tensor:
+def _column_means(call: LayerCall, site: ObserverSite, choice: LayerChoice) -> torch.Tensor:
     """Each mean is shrunk by the part of it that may be chance, or the work of one stray sample."""
     seen, shape = site.channels, shape_of(call["input"])
-    draws = seen.count / (positions_in(shape, call.op.channel_axis(call.module)) if has_outliers else 1)
+    draws = seen.count / (
+        positions_in(shape, call.op.channel_axis(call.module)) if choice.mode == "dynamic" else 1
+    )
     chance = seen.mean_square / (draws.clamp(min=1) * seen.mean.square())
-    mean = seen.mean * (1 - chance).nan_to_num(0).clamp(min=0)
+    mean = seen.mean if choice.off_centre else seen.mean * (1 - chance).nan_to_num(0).clamp(min=0)
+    if choice.reason == UNEVEN and call.module.bias is None:
+        mean = 0 * mean  # A new bias would drown the quiet samples.
     coverage = tap_coverage(call.module, shape, shape_of(call.node))
     return torch.outer(mean, coverage).view(call.op.groups(call.module), -1)

@@ -26,12 +26,22 @@ class LayerChoice:
     """The int8 rows and their grid, where they are not simply the nearest to the weight over the gain."""
     refined_by: tuple[str, ...] = ()
     """The steps of the accurate recipe that were kept."""
+    input_rotation: int = 1
+    """For a dynamic linear, the size of a rotation after the gain. `rounded` is of the weight that undoes it."""
     wide: bool = False
     """Gives a "dynamic" layer 16 bits of input, whatever its scheme says. Gains and means work as with 8 bits.
 
     It suits a layer that 8 bits would ruin: its range is each row's or sample's own, so it never clips, and rounding
     its input errs 48 dB less. The weight still has 8 bits. A "static" layer has 16 bits if its rounding's grid does.
     """
+    off_centre: bool = False
+    """Its input's mean is always there, so even a wide layer without a bias gets one that makes up for that."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        rotated = self.input_rotation > 1 and "a rotation spreads out its outliers"
+        refined = self.refined_by and f"refined by {', '.join(self.refined_by)}"
+        return tuple(note for note in (self.reason, rotated, refined) if note)
 
     def input_qmax(self, scheme: Scheme) -> int:
         """The greatest level of a dynamic input."""

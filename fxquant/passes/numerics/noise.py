@@ -17,6 +17,7 @@ from typing import Self
 
 import torch
 
+from fxquant.core import rotation
 from fxquant.core.qparams import ActivationQParams
 from fxquant.observers.grids import SYMMETRIC
 from fxquant.observers.site import ObserverSite
@@ -31,6 +32,8 @@ _MOST_EFFECT = 1.25
 """A channel is expected to move a layer's output by at most this many times what any was seen to."""
 _TYPICAL_PEAK = 3.0
 """In standard deviations: how far the channels reach within one token."""
+_NORMAL_REACH = 4.0
+"""In standard deviations: the largest of some ten thousand normal draws."""
 _TYPICAL_SPIKE = 0.7
 """As a share of the largest that was seen."""
 
@@ -113,6 +116,17 @@ class Channels:
         is_highest = -none_yet.diff(prepend=torch.ones_like(floor))
         mean_square = (is_highest * heights.square()).sum(-1) + none_yet[..., -1] * floor[..., 0].square()
         return mean_square.sqrt().sum(0) / 255
+
+    def rotated(self, gain: torch.Tensor, size: int) -> Self:
+        """What `dynamic_scale` needs to know of the channels after a gain and a rotation that keeps their power.
+
+        Each is a sum of `size` others, so nearly normal; a spike in one of those comes through over sqrt(size).
+        """
+        variance = (gain.square() * self.variance).view(size, -1).mean(0).repeat(size)
+        spikes = (gain * self.reach.amax(0)).view(size, -1).amax(0).repeat(size) / math.sqrt(size)
+        reach = torch.maximum(_NORMAL_REACH * variance.sqrt(), spikes + variance.sqrt())
+        mean = rotation.rotated(gain * self.mean, size) / math.sqrt(size)
+        return replace(self, mean=mean, variance=variance, reach=reach.expand(2, -1))
 
     def grid(self, gain: torch.Tensor) -> ActivationQParams:
         """The grid that holds every channel's range after `gain`."""
@@ -209,10 +223,19 @@ class Reader:
         rows, power = call.op.rows(call.module), channels.variance + channels.mean.square() / 16
         rows = rows.reshape(groups, len(rows) // groups, len(power) // groups, -1)
         self.column_power = column_power(rows, power)
+        self._call = call
         sample = RowSample(call, _SAMPLED_ROWS)
-        squares = rows.flatten(0, 1)[sample.indices].cpu().double().square()
+        self._rows = rows.flatten(0, 1)[sample.indices].cpu().double()
+        squares = self._rows.square()
         importance = sample.importance((squares.sum(3) @ power.view(groups, -1, 1))[..., 0])[..., None]
-        self._scale_squares = squares.amax(3) * importance * (rows.shape[3] / (2 ** (bits - 1) - 1) ** 2)
+        self._per_peak_square = importance * (rows.shape[3] / (2 ** (bits - 1) - 1) ** 2)
+        self._scale_squares = squares.amax(3) * self._per_peak_square
+
+    @property
+    def energy(self) -> torch.Tensor:
+        """Of each input channel's weights. One without any counts as a weak one."""
+        energy = _column_norms(self._call, len(self.column_power)).square()
+        return energy.clamp(min=float(energy.mean()) / 1024)
 
     def input_error(self, gains: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         known = self.channels
@@ -226,3 +249,10 @@ class Reader:
         scales = torch.stack([(self._scale_squares / square).amax(2).sum(1) for square in squares])
         power = (squares * self.channels.variance.view(squares.shape[1:])).sum((2, 3))
         return (scales * power).mean(1) / 12
+
+    def rotated_errors(self, gain: torch.Tensor, size: int) -> tuple[float, float]:
+        """Both errors of a dynamic linear with a rotation, after which no value is exactly zero."""
+        scale = self.channels.rotated(gain, size).dynamic_scale(torch.ones_like(gain)[None])[0]
+        peaks = rotation.rotated(self._rows.flatten(2) / gain, size).square().amax(2, keepdim=True) / size
+        of_weight = (peaks * self._per_peak_square).sum() * (gain.square() @ self.channels.variance)
+        return float((scale / gain).square() @ self.column_power) / 12, float(of_weight) / 12

@@ -9,6 +9,7 @@ from fxquant.config.scheme import Scheme
 from fxquant.core.errors import ConfigError
 from fxquant.core.layouts import per_column
 from fxquant.core.qparams import WeightQParams
+from fxquant.core.rotation import rotated, unrotated
 from fxquant.graph.facts import name_of, shape_of
 from fxquant.observers.weights import weight_qparams
 from fxquant.ops.layer import LayerCall
@@ -61,23 +62,29 @@ def reference_layer(
     call: LayerCall, scheme: Scheme, choice: LayerChoice, input_scale: float | None = None
 ) -> nn.Module:
     op, module, gain = call.op, call.module, choice.input_gain
-    rows, groups = over_gain(call, gain), op.groups(module)
+    size, groups = choice.input_rotation, op.groups(module)
+    rows = unrotated(over_gain(call, gain), size)
     values, grid = choice.rounded or (None, weight_grid(call, scheme, rows, input_scale))
     if values is None and choice.input_mean is not None:
         values = balanced_values(module, rows, grid)
     layer = op.reference_class(module).from_float(module, grid, input_gain=gain)
+    layer.set_rotation(size)
     if values is None and choice.input_mean is None:
         return layer
     rounded = grid.dequantize(grid.quantize(rows) if values is None else values)
     if values is not None:
         factors = 1.0 if gain is None else per_column(gain.to(rows), rows, groups)
-        layer.weight.data = op.weight_from_rows(module, rounded * factors)
-    correctable = correctable_rows(call, choice.wide or scheme.is_wide)
+        layer.weight.data = op.weight_from_rows(module, rotated(rounded, size) * factors)
+    correctable = correctable_rows(call, choice.wide or scheme.is_wide) | choice.off_centre
     if choice.input_mean is not None and correctable.any():
         mean = choice.input_mean.to(rows)
         if gain is not None:
             mean = (mean.view(len(gain), -1) * gain.to(rows)[:, None]).view(groups, -1)
-        shift = ((rounded - rows).unflatten(0, (groups, -1)) @ mean[:, :, None]).flatten().nan_to_num(0, 0, 0)
+        shift = (
+            ((rounded - rows).unflatten(0, (groups, -1)) @ rotated(mean, size)[:, :, None])
+            .flatten()
+            .nan_to_num(0, 0, 0)
+        )
         shift *= correctable
         layer.bias = nn.Parameter(-shift if layer.bias is None else layer.bias.detach() - shift)
     return layer

@@ -11,6 +11,8 @@ import torch
 from fxquant.passes.numerics.noise import TINY, Channels, Reader
 
 _STRENGTHS = (0.5, 0.75, 1.0)
+_RESTING_SHARE = 1 / 16
+"""A channel that was all but silent may wake, so it counts as at least this share of the usual power."""
 _WIDEST_SPREAD = 2.0**20
 
 
@@ -19,6 +21,7 @@ class Forecast:
     gain: torch.Tensor | None
     input_error: float
     weight_error: float
+    rotation: int = 1
 
     @property
     def error(self) -> float:
@@ -53,6 +56,25 @@ def best_gain(channels: Channels, readers: Sequence[Reader], dynamic: bool, leas
     if not errors[best] * least_benefit < errors[0]:
         best = 0
     return Forecast(gains[best].float() if best else None, float(of_input[best]), float(of_weight[best]))
+
+
+def best_rotated(channels: Channels, readers: Sequence[Reader], size: int) -> Forecast:
+    """With a rotation, both errors go with sum(gain**2 * power) * sum(energy / gain**2), where `energy` is that of the
+    weight's columns. That is least at gain**4 = energy / power. It may make a channel spike, so no gain is tried too.
+
+    Loud rows count in full here. Excusing them lets their huge weights grow, and cost MiniLM 15 dB.
+    """
+    power, energy = (
+        channels.variance + channels.mean.square(),
+        torch.stack([each.energy for each in readers]).sum(0),
+    )
+    even, forecasts = bounded((energy / (power + _RESTING_SHARE * power.median())) ** 0.25), []
+    for gain, factors in ((None, torch.ones_like(even)), (even.float(), even)):
+        errors = torch.tensor(
+            [reader.rotated_errors(factors, size) for reader in readers], device="cpu"
+        ).mean(0)
+        forecasts.append(Forecast(gain, *errors.tolist(), rotation=size))
+    return min(forecasts, key=lambda forecast: forecast.error)
 
 
 def forecast_for(

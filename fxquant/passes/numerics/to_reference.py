@@ -63,13 +63,13 @@ def apply_decisions(model: Model, plan: Plan, decisions: Decisions, grids: Grids
     scales = {reader: each.qparams.scale for each in roundings if each.qparams for reader in each.readers}
     for name, choice in decisions.layers.items():
         call, scheme = layer_call(nodes[name]), plan.groups[name].scheme
-        refined = choice.refined_by and f"refined by {', '.join(choice.refined_by)}"
-        add_notes(call.node, *(note for note in (choice.reason, refined) if note))
+        add_notes(call.node, *choice.notes)
         if choice.mode != "float":
             modules[str(call.node.target)] = reference_layer(call, scheme, choice, scales.get(name))
         if choice.mode == "dynamic":
+            axis = call.op.channel_axis(call.module)
             dynamic = DynamicRounding(
-                call.op.channel_axis(call.module), choice.input_qmax(scheme), choice.input_gain
+                axis, choice.input_qmax(scheme), choice.input_gain, choice.input_rotation
             )
             insert(dynamic, f"{name_of(call.node)}:in", call["input"], [call.node])
     for name, table_scheme in plan.tables.items():

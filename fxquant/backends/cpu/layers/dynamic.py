@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from fxquant.backends.cpu.codegen import F32, I8, I16, I32, Builder, Value
@@ -10,6 +10,7 @@ from fxquant.backends.cpu.formats import Storage, Stored
 from fxquant.backends.cpu.memory import ceil_div
 from fxquant.backends.cpu.plan import LaunchPlan
 from fxquant.backends.cpu.resources import Resources
+from fxquant.core.rotation import butterflies
 from fxquant.program import formulas
 from fxquant.steps import Layer
 
@@ -21,19 +22,40 @@ Levels = Literal["bytes", "words", "planes"]
 """How levels are stored: as uint8; less 32768, as int16; or as one tensor of high bytes and one of low bytes."""
 
 
+def _rotate(k: Builder, load: Callable[[Value, Value | None], Value], size: int) -> None:
+    """From a row to the scratch. The ragged ends go first, as each spills over the start of the next part."""
+    length = k.integer("columns") // size
+    whole = length & -k.lanes
+
+    def mix(column: Value, valid: Value | None) -> None:
+        starts = [column + part * length for part in range(size)]
+        for start, vector in zip(starts, butterflies([load(start, valid) for start in starts]), strict=True):
+            k.store(vector, k.scratch + start * 4)
+
+    with k.when(whole < length):
+        mix(whole, length - whole)
+    with k.loop(0, whole, k.lanes) as column:
+        mix(column, None)
+
+
 def round_samples(
-    k: Builder, storage: Storage, gained: bool, qmax: int, phase: Phase, levels: Levels
+    k: Builder, storage: Storage, gained: bool, qmax: int, phase: Phase, levels: Levels, rotation: int
 ) -> None:
     """A task is one part of a sample's rows. A sample of several parts takes two launches."""
     x, floats = Stored(k, "x", storage), F32.x(k.lanes)
     rows, columns, parts, part_rows = k.integers("rows columns parts part_rows")
 
+    def gained_input(row: Value, column: Value, valid: Value | None) -> Value:
+        vector = x.load(x.pointer + row * k.integer("x_pitch") + column * x.itemsize, column, valid)
+        return vector * k.load(floats, k.pointer("gain") + column * 4) if gained else vector
+
     def pieces(row: Value) -> Iterator[tuple[Value, list[Value], Value | None]]:
         """The row's real values, several vectors at a time and then one at a time."""
 
         def load(column: Value, valid: Value | None) -> Value:
-            vector = x.load(x.pointer + row * k.integer("x_pitch") + column * x.itemsize, column, valid)
-            vector = vector * k.load(floats, k.pointer("gain") + column * 4) if gained else vector
+            vector = (
+                k.load(floats, k.scratch + column * 4) if rotation > 1 else gained_input(row, column, valid)
+            )
             return vector if valid is None else k.where(k.first_lanes(valid, k.lanes), vector, 0.0)
 
         wide = columns & -(_WIDE * k.lanes)
@@ -56,6 +78,8 @@ def round_samples(
         first = sample * rows + part * part_rows
         end = k.minimum(first + part_rows, (sample + 1) * rows)
         lows, highs = k.variable(0.0, floats), k.variable(0.0, floats)
+        if rotation > 1:  # Only a linear has one, and its sample is one row.
+            _rotate(k, functools.partial(gained_input, first), rotation)
         if phase == "round":
             with k.loop(sample * parts, (sample + 1) * parts) as other:
                 lows.value = k.minimum(lows.value, k.load(F32, k.pointer("ranges") + other * 8))
@@ -113,7 +137,15 @@ class DynamicInput:
         self._name, self._axis, self._qmax = layer.inputs[0], axis, layer.input_qmax
         gain = None if layer.input_gain is None else resources.constants[layer.input_gain].detach()
         self._gain = None if gain is None else resources.constant(gain)
-        self._key = axis, self._qmax, self._grid, levels, None if gain is None else gain.numpy().tobytes()
+        self._rotation = layer.input_rotation
+        self._key = (
+            axis,
+            self._qmax,
+            self._grid,
+            levels,
+            self._rotation,
+            None if gain is None else gain.numpy().tobytes(),
+        )
 
     def plan(self, plan: LaunchPlan) -> list[dict[str, Any]]:
         """An algorithm's input arguments; with "planes", those for the high bytes and then for the low ones.
@@ -151,9 +183,9 @@ class DynamicInput:
         elif parts > 1:
             phases, arguments["ranges"] = ("measure", "round"), plan.temporary((samples, parts, 8)).address
         for phase in phases:
-            options = storage, self._gain is not None, self._qmax, phase, self._levels
+            options = storage, self._gain is not None, self._qmax, phase, self._levels, self._rotation
             code = plan.resources.routine(round_samples, *options)
-            plan.launch(code, samples * parts, **arguments)
+            plan.launch(code, samples * parts, 4 * columns * (self._rotation > 1), **arguments)
             # In a linear, a NaN reaches all that shares its range.
             if axis < -1 and phase in ("measure", "both"):
                 plan.note_measured(name, x)

@@ -1,0 +1,76 @@
+"""The inputs on which a static range of 8 bits collapses, though the layer's own average error is small."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from fxquant.observers.samples import SampleSizes
+from fxquant.observers.site import ObserverSite
+from fxquant.ops.layer import LayerCall
+from fxquant.passes.numerics.decisions import LayerChoice
+from fxquant.passes.numerics.noise import TINY, Channels, Reader
+from fxquant.passes.numerics.smoothing import Forecast, bounded, forecast_for
+
+UNEVEN = "its samples differ too much in size for one range"
+
+_POOR = 10**-3.0
+"""One layer that errs by this share of the power that matters leaves a whole model under 30 dB."""
+_QUIET, _LOUD = 16.0, 32.0
+"""Ratios of powers. A sample 12 dB below the mean has lost two of its eight bits."""
+_FAR = 8.0
+"""Standard deviations. A channel that is nearer to zero than this uses at least a third of its range."""
+_FARTHEST = 2000.0
+"""Standard deviations too. Over this range, 16 bits round a channel to 41 dB."""
+_FEWEST_VALUES = 16
+_LEVELS_GAINED = 257
+
+
+def are_uneven(sizes: SampleSizes, static: Forecast, is_linear: bool) -> bool:
+    """Whether each sample needs a range of its own.
+
+    A tenth of the samples may be so far below the mean that they get only a few levels. Or the loudest may be so far
+    above the usual one that the tail is long, and a louder one will come. A conv pays more for a dynamic range, so it
+    takes one only if the forecast for the quiet samples is poor.
+    """
+    if not sizes.has_data:
+        return False
+    below = sizes.mean() / sizes.quantile(0.1)
+    is_uneven = below >= _QUIET or sizes.quantile(1.0) >= _LOUD * sizes.quantile(0.5)
+    return is_uneven and (is_linear or static.input_error * below > _POOR)
+
+
+def for_raw_inputs(
+    site: ObserverSite, channels: Channels, calls: Sequence[LayerCall], static: Forecast
+) -> LayerChoice | None:
+    """For a first layer with inputs far from zero, such as years or pressures, which a bias or a norm then centres.
+
+    Only what varies is of use, so errors are judged against that. With a gain that standardises the channels, the
+    weight's columns are alike again; 16 bits then hold the offsets, and the bias takes off what they do to its errors.
+    """
+    seen = site.channels.arrays
+    count, low, high = (torch.tensor(seen[name]) for name in ("count", "minimum", "maximum"))
+    if count.min() < _FEWEST_VALUES:
+        return None
+    # Sums were taken in float32, which loses the variance of a far channel. Its extremes then bound it.
+    spread = (torch.tensor(seen["total_square"]) / count - channels.mean.square()).clamp(min=0).sqrt()
+    spread = spread.clamp((high - low) / (2 * _FAR), (high - low) / 2).where(low * high > 0, spread)
+    if not ((channels.mean.abs() > _FAR * spread) & (spread > 0)).any():
+        return None
+    centred = replace(channels, mean=0 * spread, variance=spread.square(), inexact=torch.ones_like(spread))
+    readers = [Reader(call, 8, centred) for call in calls]
+    if forecast_for(centred, readers, False, static.gain).error < _POOR:
+        return None
+    peak = torch.maximum(high, -low)
+    size = torch.maximum(spread, peak / _FARTHEST)
+    gain = bounded(1 / size.where(size > 0, size.max()).clamp(min=TINY))
+    scale = ((gain * high).max().clamp(min=0) - (gain * low).min().clamp(max=0)) / (255 * _LEVELS_GAINED)
+    errors = (
+        reader.input_error(gain[None], scale[None]) + reader.weight_error(gain[None]) for reader in readers
+    )
+    if not max(map(float, errors)) < _POOR:
+        return LayerChoice(
+            "float", "its inputs vary too little, for their distance from zero, even for 16 bits"
+        )
+    reason = "its inputs lie far from zero, so it reads them in 16 bits"
+    return LayerChoice("dynamic", reason, gain.float(), wide=True, off_centre=True)
