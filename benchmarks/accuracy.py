@@ -1,7 +1,8 @@
-"""Compares each engine's logits with float's on held-out data: `python -m benchmarks.accuracy --help`."""
+"""Compares each engine's outputs with float's on held-out data: `python -m benchmarks.accuracy --help`."""
 
 import argparse
 import json
+import math
 import sys
 import time
 import warnings
@@ -14,7 +15,7 @@ import fxquant
 from benchmarks import engines, machine
 from benchmarks.engines.onnx_file import feeds
 from benchmarks.speed import sqnr
-from benchmarks.splits import MODELS, Split
+from benchmarks.splits import ENCODERS, MODELS, Split
 
 PEERS = ("torch.ao", "onnxruntime", "openvino")
 RECIPES = ("default", "accurate")
@@ -48,6 +49,9 @@ def _cached_logits(engine: str, split: Split) -> torch.Tensor:
 
 def _score(logits: torch.Tensor, split: Split) -> dict[str, float]:
     expected, classes = _cached_logits("float", split), logits.argmax(1)
+    if split.name in ENCODERS:
+        tokens = split.evaluation.inputs[1].bool() if len(split.evaluation.inputs) > 1 else ...
+        return {"sqnr": min(sqnr(expected[tokens], logits[tokens]), 999)}
     return {
         "sqnr": min(sqnr(expected, logits), 999),
         "agreement": 100 * float((classes == expected.argmax(1)).float().mean()),
@@ -85,10 +89,18 @@ def measure(split: Split, names: list[str]) -> dict[str, dict[str, float]]:
 
 def table(models: dict[str, dict[str, dict[str, float]]], names: list[str]) -> str:
     def cell(result: dict[str, float] | None) -> str:
-        return "{sqnr:.1f} ({agreement:.1f}, {top1:.1f})".format(**result) if result else "fails"
+        if not result:
+            return "fails"
+        return ("{sqnr:.1f} ({agreement:.1f}, {top1:.1f})" if "top1" in result else "{sqnr:.1f}").format(
+            **result
+        )
 
     rows = [
-        [model, f"{results['float']['top1']:.1f}", *(cell(results.get(name)) for name in names)]
+        [
+            model,
+            f"{results['float'].get('top1', math.nan):.1f}".replace("nan", ""),
+            *(cell(results.get(name)) for name in names),
+        ]
         for model, results in models.items()
     ]
     return tabulate(rows, ["dB (agreement %, top-1 %)", "float", *names], "github", disable_numparse=True)
@@ -97,7 +109,7 @@ def table(models: dict[str, dict[str, dict[str, float]]], names: list[str]) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with imagenet/ and sst2_dev.tsv")
-    parser.add_argument("--models", nargs="+", default=MODELS[:4], choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=MODELS[:8], choices=MODELS)
     parser.add_argument("--engines", nargs="*", default=[*PEERS, *RECIPES], choices=[*PEERS, *RECIPES])
     parser.add_argument("--weights", type=Path, help="a folder of <model>.safetensors, in place of timm's")
     parser.add_argument("--threads", type=int, default=2)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks import samples
-from benchmarks.models import MAIN, Recipe, Workload
+from benchmarks.models import RECIPES, Recipe, Workload
 from benchmarks.samples import Inputs
 
 _TIMM_NAMES = {
@@ -17,7 +17,14 @@ _TIMM_NAMES = {
     "mobilenet_v2": "mobilenetv2_100.ra_in1k",
     "mobilenet_v3": "mobilenetv3_large_100.ra_in1k",
 }
-MODELS = ("resnet18", "resnet50", "distilbert", "vit", *_TIMM_NAMES)
+ENCODERS = {"minilm": "minilm", "bert": "bert_512", "dinov2": "dinov2", "whisper": "whisper_encoder"}
+"""Judged by their hidden states. Each has the model of a speed workload."""
+MODELS = ("resnet18", "resnet50", "distilbert", "vit", *ENCODERS, *_TIMM_NAMES)
+_TOKENIZERS = {
+    "distilbert": samples.SENTIMENT_MODEL,
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "bert": "google-bert/bert-base-uncased",
+}
 _CENTRED_ON_GREY = ("vit", "efficientnet_lite0")
 
 
@@ -46,8 +53,8 @@ class Split(Workload):
             file = weights and weights / f"{name}.safetensors"
             self.recipe = Recipe(functools.partial(_from_timm, _TIMM_NAMES[name], file), pretrained=True)
         else:
-            self.recipe = MAIN[name]
-        self.batch = 7 if name == "distilbert" else 5
+            self.recipe = RECIPES[ENCODERS.get(name, name)]
+        self.batch = 7 if name in _TOKENIZERS else 1 if name == "whisper" else 5
         """It divides the number of evaluation samples, as some engines fix the batch size."""
 
     def calibration(self) -> list[Inputs]:
@@ -63,14 +70,21 @@ class Split(Workload):
 
     @functools.cached_property
     def _parts(self) -> tuple[Samples, Samples]:
-        if self.name == "distilbert":
-            sentences = _sentences(self._data / "sst2_dev.tsv")
+        if self.name == "whisper":
+            clips = _spoken(self._data, 12)
+            return clips[torch.arange(8)], clips[torch.arange(8, 12)]
+        if self.name in _TOKENIZERS:
+            sentences = _sentences(self._data / "sst2_dev.tsv", _TOKENIZERS[self.name])
             calibrates = torch.arange(len(sentences.labels)) % 8 == 0
+            if self.name in ENCODERS:
+                return sentences[calibrates].thinned_to(32), sentences[~calibrates].thinned_to(56)
             return sentences[calibrates], sentences[~calibrates]
         calibration, evaluation = (
             _photographs(self._data / "imagenet" / part, self.name in _CENTRED_ON_GREY)
             for part in ("calibration", "evaluation")
         )
+        if self.name == "dinov2":
+            return calibration.thinned_to(25), evaluation.thinned_to(25)
         if self.name == "vit":
             return calibration.thinned_to(50), evaluation.thinned_to(200)
         return calibration, evaluation
@@ -101,10 +115,23 @@ def _photographs(folder: Path, centred_on_grey: bool) -> Samples:
     return Samples((images,), torch.tensor([int(file.name.split("_")[0]) for file in files]))
 
 
-def _sentences(file: Path) -> Samples:
+def _spoken(data: Path, count: int) -> Samples:
+    """Whisper's features of reviews as espeak-ng reads them."""
+    from transformers import AutoFeatureExtractor
+
+    from benchmarks.jobs import speech
+
+    clips = speech(data, count)
+    extract = AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    return Samples(
+        (extract(clips, sampling_rate=16000, return_tensors="pt").input_features,), torch.zeros(count)
+    )
+
+
+def _sentences(file: Path, model: str) -> Samples:
     from transformers import AutoTokenizer
 
     texts, labels = zip(*(row.split("\t") for row in file.read_text().splitlines()), strict=True)
-    tokenizer = AutoTokenizer.from_pretrained(samples.SENTIMENT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     encoded = tokenizer(list(texts), padding=True, return_tensors="pt")
     return Samples((encoded["input_ids"], encoded["attention_mask"]), torch.tensor(list(map(int, labels))))

@@ -31,6 +31,7 @@ from fxquant.passes.numerics.smoothing import (
     best_gain,
     best_rotated,
     forecast_for,
+    gain_for_weights,
     predicted_errors,
 )
 from fxquant.passes.numerics.taps import tap_coverage
@@ -51,14 +52,18 @@ _FEWEST_ROTATED = 64
 """Channels. With fewer, the parts that mix fill little of a vector."""
 _CHEAP_SHARE, _LEAST_PATCH = 0.015, 64
 """A stem's share of the multiply-adds, and its pixels in a patch. With fewer, 16 bits cost more than that share."""
-FEWEST_LEVELS = {"linear": 3.0, "conv": 3.0}
-"""A static grid is ruined if nine in ten values lie within so many levels of zero. Convs gain less and pay more."""
+FEWEST_LEVELS = 3.0
+"""A static grid is ruined if nine in ten values lie within so many levels of zero."""
+_QUIET_LEVELS = 6.0
+"""Along time, 8 bits are too few if half of the values do, and so get under 26 dB. Those are a recording's quiet
+stretches, which a norm over each frame brings up to the size of the rest."""
 
 _LEAST_PEAK = 255 * LEAST_SCALE
 """The default observers give smaller tensors too coarse a grid."""
 TOO_SMALL = "its weights are too small for a grid"
 _OUTLIERS = "outliers in its input would ruin a static range"
 _MAGNIFIED = "it is a filter bank or first layer, and a logarithm after it would magnify its rounding errors"
+_QUIET_STRETCHES = "half of its input is too quiet for 8 bits, so it reads 16"
 _CHEAP_STEM = "it is a small first layer, so it reads its input in 16 bits"
 
 
@@ -234,17 +239,19 @@ class _Decider:
         is_linear = call.op.can_be_dynamic_by_default
         gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
         scale = float(channels.static_scale(gain) / gain.median())
-        is_ruined = _bulk_magnitude(site) < FEWEST_LEVELS["linear" if is_linear else "conv"] * scale
+        is_ruined = _bulk_magnitude(site, 0.9) < FEWEST_LEVELS * scale
         if self._is_first(call, site) and point.name not in self.gains:
             calls = [self.calls[name] for name in point.layers]
             if choice := for_raw_inputs(site, channels, calls, static):
                 return choice
         reason = UNEVEN if are_uneven(site.samples, static, is_linear) else _OUTLIERS if is_ruined else None
         if not is_linear:
+            if len(call.module.stride) == 1 and _bulk_magnitude(site, 0.5) < _QUIET_LEVELS * scale:
+                return self._wide(point, known, _QUIET_STRETCHES)
             if reason is not None:
                 return LayerChoice("dynamic", reason, static.gain)
             if self._is_cheap_stem(call):
-                return LayerChoice("dynamic", _CHEAP_STEM, wide=True)
+                return self._wide(point, known, _CHEAP_STEM)
         elif reason is not None or max(static.input_error, static.weight_error) > SAFE_INPUT_ERROR:
             dynamic, size = self._forecast(point, known, dynamic=True), rotation.size_for(len(gain))
             if static.input_error > max(dynamic.input_error * LEAST_DYNAMIC_BENEFIT, SAFE_INPUT_ERROR):
@@ -260,6 +267,16 @@ class _Decider:
         evened = "" if static.gain is None else " once its channels are evened out"
         return LayerChoice("static", f"its input fits one range{evened}", static.gain)
 
+    def _wide(self, point: Point, known: _Input, reason: str) -> LayerChoice:
+        assert known.channels is not None
+        is_settled = point.name in self.gains
+        gain = (
+            self.gains[point.name]
+            if is_settled
+            else gain_for_weights(known.channels, known.readers, LEAST_BENEFIT)
+        )
+        return LayerChoice("dynamic", reason, gain, wide=True)
+
     def _is_first(self, call: LayerCall, site: ObserverSite) -> bool:
         """Without a graph, any layer may be, unless its input has come through a ReLU."""
         if self.front_ends.first is None:
@@ -267,15 +284,17 @@ class _Decider:
         return call.node.name in self.front_ends.first
 
     def _is_cheap_stem(self, call: LayerCall) -> bool:
-        """A conv that cuts an image into patches. Its filters pass little of a smooth picture and all of the rounding
-        noise, which made it a third of DINOv2's error. With so little of the work, 16 bits cost next to nothing."""
+        """A conv that cuts an image into patches, or a waveform into frames. Its filters pass little of a smooth signal
+        and all of the rounding noise, which made a third of DINOv2's error. So little work costs little in 16 bits."""
         layer = call.module
         cuts_patches = (
             layer.in_channels <= 4
             and layer.kernel_size == layer.stride
             and math.prod(layer.stride) >= _LEAST_PATCH
         )
-        return cuts_patches and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, self.calls.values()))
+        reads_waveform = layer.in_channels <= 2 and len(layer.stride) == 1 < layer.stride[0]
+        is_stem = cuts_patches or reads_waveform
+        return is_stem and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, self.calls.values()))
 
     def _headroom(self, site: ObserverSite, positions: int) -> float:
         """The factor by which a range exceeds what was seen. Only a pooled value, as in a head or a gate, gets any.
@@ -307,11 +326,11 @@ def is_tiny(weight: torch.Tensor) -> bool:
     return bool(weight[0].abs().max() < _LEAST_PEAK and 0 < weight.abs().max() < _LEAST_PEAK)
 
 
-def _bulk_magnitude(site: ObserverSite) -> float:
-    """The magnitude that nine in ten values stay below, zeros aside. Outliers have no say in it."""
+def _bulk_magnitude(site: ObserverSite, share: float) -> float:
+    """The magnitude that this share of the values stays below, zeros aside. Outliers have no say in it."""
     distribution = site.observer.distribution
     below = distribution.arrays["counts"].sum(0)[1:].cumsum()
-    return float(distribution.edges()[2 + below.searchsorted(0.9 * below[-1])]) if below[-1] else math.inf
+    return float(distribution.edges()[2 + below.searchsorted(share * below[-1])]) if below[-1] else math.inf
 
 
 def _column_means(call: LayerCall, site: ObserverSite, choice: LayerChoice) -> torch.Tensor:

@@ -58,6 +58,22 @@ def best_gain(channels: Channels, readers: Sequence[Reader], dynamic: bool, leas
     return Forecast(gains[best].float() if best else None, float(of_input[best]), float(of_weight[best]))
 
 
+def gain_for_weights(
+    channels: Channels, readers: Sequence[Reader], least_benefit: float
+) -> torch.Tensor | None:
+    """For an input of 16 bits, whose own error no longer counts."""
+    power, energy = (
+        channels.variance + channels.mean.square(),
+        torch.stack([each.energy for each in readers]).sum(0),
+    )
+    gains = bounded(
+        torch.stack((torch.ones_like(power), energy.sqrt(), (energy / power.clamp(min=TINY)) ** 0.25))
+    )
+    errors = torch.stack([reader.weight_error(gains) for reader in readers]).mean(0)
+    best = int(errors.argmin())
+    return gains[best].float() if errors[best] * least_benefit < errors[0] else None
+
+
 def best_rotated(channels: Channels, readers: Sequence[Reader], size: int) -> Forecast:
     """With a rotation, both errors go with sum(gain**2 * power) * sum(energy / gain**2), where `energy` is that of the
     weight's columns. That is least at gain**4 = energy / power. It may make a channel spike, so no gain is tried too.
