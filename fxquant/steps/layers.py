@@ -275,7 +275,8 @@ class Layer(Step, abstract=True):
         x, rank = self._write_gained_input(w), w.rank(source)
         # A head has so few rows that their own zero points cost no time.
         if w.dialect.symmetric or (w.dialect.tuned and rank > 2 and qmax >= FEWEST_LEVELS):
-            axes, share = list(range(rank - self.rank - 1, rank)), share_below_zero(w, source)
+            axes = list(range(rank - self.rank - 1, rank))
+            share = share_below_zero(w, source) if self.input_rotation == 1 else 0.5
             integers, grid, scale = rounded_by_rows(w, x, axes, self.input_qmax, share)
             return w.op("Mul", self._write_product(w, integers, grid, rows), scale)
         scale, zero_point = self._write_own_grid(w, x)

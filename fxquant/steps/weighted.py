@@ -121,8 +121,12 @@ class Matrix:
                 else numbers[:, None]
             )
 
-        # OpenVINO would keep bytes that go straight to float compressed, and its recurrent ops refuse that.
-        whole = w.op("Cast", Int4(rows.values) if rows.bits == 4 else rows.values, to=INT64)
-        whole = w.op("Cast", w.op("Max", whole, -128), to=FLOAT)
+        stored, zero = rows.values, torch.zeros((), dtype=torch.int8)
+        operands = (Int4(stored), Int4(zero)) if rows.bits == 4 else (stored, zero)
+        if w.dialect.symmetric:
+            whole = w.op("DequantizeLinear", operands[0], 1.0, operands[1])
+        else:
+            # OpenVINO would keep bytes that go straight to float compressed, and its recurrent ops refuse that.
+            whole = w.op("Cast", w.op("Max", w.op("Cast", operands[0], to=INT64), -128), to=FLOAT)
         whole = w.op("Sub", whole, spread(rows.zero_point)) if rows.zero_point.any() else whole
         return w.op("Mul", whole, spread(rows.scale))

@@ -14,6 +14,7 @@ from fxquant import FxQuantError, steps
 from fxquant.backends.executor import Executable
 from fxquant.io.onnx.saturation import without_saturation
 from fxquant.program.formats import Quant
+from fxquant.program.formulas import Activation
 from fxquant.program.program import Program
 from tests.io.runtimes import in_onnx_runtime, in_openvino, openvino_core, session, with_fixed_sizes
 from tests.io.test_onnx_steps import serialized
@@ -80,6 +81,18 @@ def test_every_layer_runs_in_integers_and_is_right(runtime, build, mode, shape, 
     assert kernels(runtime, path) == {True: layers}
     x = torch.randn(other)
     assert sqnr(model(x), run_plainly(runtime, path, (x,))) > min(sqnr(model(x), quantized(x)) - 6, 32)
+
+
+def test_a_rotation_after_a_relu_has_negative_values():
+    weight, x = steps.Weight("w", "s", (8, 64)), torch.randn(2, 5, 64)
+    constants = {"w": torch.randint(-60, 60, (8, 64), dtype=torch.int8), "s": torch.ones(8)}
+    relu = steps.Activate(name="relu", inputs=("x",), output="r", activation=Activation("clamp", low=0.0))
+    layer = steps.Linear(
+        name="fc", inputs=("r",), output="y", mode="dynamic", weight=weight, input_rotation=4
+    )
+    program = Program(("x",), ("y",), (relu, layer), {})
+    (actual,) = in_onnx_runtime(serialized(program, constants, [x], runtime="onnxruntime"), [x])
+    assert sqnr(Executable(program, constants, "portable")([x])[0], actual) > 33
 
 
 def harshest(kind, channels, outputs, groups, kernel):
