@@ -253,3 +253,12 @@ def test_onnx_runtimes_keep_16_bits_with_their_default_settings(mapping, tmp_pat
     assert sqnr(torch.as_tensor(y), model(x).detach()) > 35
     compiled = openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert sqnr(torch.as_tensor(compiled([x.numpy()])[0]), model(x).detach()) > 35
+
+
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_gains_save_the_small_weights_of_large_channels(keeps_class):
+    model, sizes = nn.Sequential(nn.Conv1d(16, 32, 3)).eval(), torch.logspace(0, 3, 16)[:, None]
+    model[0].weight.data /= sizes
+    observed = prepared(model, MAPPINGS["dynamic"], keeps_class, lambda: [x * sizes for x in loud()])
+    quantized, x = (fxquant.convert if keeps_class else fxquant.convert_fx)(observed), loud()[0] * sizes
+    assert sqnr(quantized(x).detach(), model(x).detach()) > 38

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,6 +35,7 @@ from fxquant.passes.numerics.smoothing import (
     predicted_errors,
 )
 from fxquant.passes.numerics.taps import tap_coverage
+from fxquant.passes.numerics.wide_gains import wide_gain
 from fxquant.passes.planning.plan import Plan
 from fxquant.passes.planning.points import Point
 
@@ -99,7 +100,7 @@ def decide_layers(
     for point in plan.points:
         names = readers[point.name]
         if point.scheme.mode == "dynamic":
-            decider.choose_for_int16(point)
+            decider.choose_for_int16(point, {name for calls in repeated for name in calls})
         elif names and sites[point.name].has_range:
             decider.choose_with_range(point, names)
         else:
@@ -158,14 +159,24 @@ class _Decider:
             if name not in own and all(self.schemes[layer].tunable for layer in names):
                 self.gains[name] = usual
 
-    def choose_for_int16(self, point: Point) -> None:
-        """The layers find their own ranges, so the statistics serve only their weights."""
+    def choose_for_int16(self, point: Point, repeated: Container[str]) -> None:
+        """The layers find their own ranges, so the statistics serve only their weights.
+
+        The calls of a `repeated` layer get no gain, so that they still share one weight.
+        """
         layers, site = self.decisions.layers, self.sites[point.name]
-        for name in point.layers:
-            if layers[name].mode == "dynamic" and channels_of(site, shape_of(self.nodes[point.value]), None):
-                layers[name] = replace(
-                    layers[name], input_mean=_column_means(self.calls[name], site, layers[name])
-                )
+        names = [name for name in point.layers if layers[name].mode == "dynamic"]
+        if not names or (channels := channels_of(site, shape_of(self.nodes[point.value]), None)) is None:
+            return
+        channels = channels.read_by([self.calls[name] for name in names], 1.0)
+        free = [name for name in names if name not in repeated and layers[name].input_gain is None]
+        readers = [Reader(self.calls[name], self.schemes[name].weight_bits or 8, channels) for name in free]
+        is_linear = self.calls[names[0]].op.can_be_dynamic_by_default
+        if free and (gain := wide_gain(channels, readers, is_linear)) is not None:
+            layers.update({name: replace(layers[name], input_gain=gain) for name in free})
+        for name in names:
+            mean = _column_means(self.calls[name], site, layers[name])
+            layers[name] = replace(layers[name], input_mean=mean)
 
     def choose_without_range(self, point: Point, names: list[str]) -> None:
         decisions, reason = self.decisions, "calibration never reached it"
