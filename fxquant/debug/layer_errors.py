@@ -264,6 +264,9 @@ class _RegionProbe:
         layer = self._pair.layers.of(step.name, self._notes[step.name].op, step_mode(step, self._program))
         layer.accumulated.add(ideal[step.output], result)
         layer.add_own(ideal[step.output], list(lone(ideal).values()))
+        if isinstance(step, steps.Layer) and step.input_grid:
+            own = Quant(**vars(step.input_grid), gain=step.input_gain, axis=-step.rank - 1)
+            grids = {step.inputs[0]: own} | grids
         for value, quant in grids.items():
             x = ideal[value]
             if quant.gain is not None:

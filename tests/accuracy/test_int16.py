@@ -262,3 +262,13 @@ def test_gains_save_the_small_weights_of_large_channels(keeps_class):
     observed = prepared(model, MAPPINGS["dynamic"], keeps_class, lambda: [x * sizes for x in loud()])
     quantized, x = (fxquant.convert if keeps_class else fxquant.convert_fx)(observed), loud()[0] * sizes
     assert sqnr(quantized(x).detach(), model(x).detach()) > 38
+
+
+@pytest.mark.filterwarnings("ignore::fxquant.FxQuantWarning")
+@pytest.mark.parametrize("keeps_class", [False, True])
+def test_compare_counts_what_a_fixed_range_clips(keeps_class):
+    model = nn.Sequential(nn.Conv1d(16, 8, 3)).eval()
+    quantized, x = converted(model, MAPPINGS["static"], keeps_class), torch.zeros(2, 16, 50)
+    x[0, :8] = 100
+    (row,) = fxquant.compare(model, quantized, [x]).rows
+    assert (row.mode, row.clipped) == ("int16", 0.25)
