@@ -29,7 +29,7 @@ _WITHOUT_DATA = ("auto", "dynamic", "weight_only")
 
 def mapping_of(options: Namespace) -> QConfigMapping:
     if options.config is None:
-        preset = ["tensorrt"] if options.runtime == "tensorrt" else []  # it needs grids of its own
+        preset: list[Any] = ["tensorrt"] if options.runtime == "tensorrt" else []  # it needs grids of its own
         return get_default_qconfig_mapping(*preset, mode=options.mode)
     return load_qconfig_mapping(options.config)
 

@@ -22,14 +22,14 @@ def shapes_on(model: nn.Module, arguments: Arguments) -> dict[str, tuple[int, ..
     graphs, calls = graphs_in(model) | fused_parts(model), dict[str, Arguments]()
     found: dict[str, tuple[int, ...]] = {}
 
-    def note(path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def noting(path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         calls.setdefault(path, (cloned(args), cloned(kwargs)))
+        return forward(*args, **kwargs)
 
-    with evaluating(model), contextlib.ExitStack() as hooks:
-        for path, graph in graphs.items():
-            hooks.enter_context(
-                graph.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True)
-            )
+    with evaluating(model), contextlib.ExitStack() as undo:
+        for path, graph in graphs.items():  # a gate calls `forward` itself, so a hook would not run
+            vars(graph)["forward"] = functools.partial(noting, path, graph.forward)
+            undo.callback(vars(graph).pop, "forward", None)
         model(*cloned(arguments[0]), **cloned(arguments[1]))
     with evaluating(model):
         for path, call in calls.items():

@@ -15,7 +15,7 @@ from fxquant.debug.histograms import BINS, Histogram
 from fxquant.debug.measurement import measure
 from fxquant.debug.report import measured_page
 from tests.support.checks import converted_on, prepared_on
-from tests.support.nets import Block, TinyResNet, conv, image
+from tests.support.nets import Block, TinyResNet, conv, image, net
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -262,6 +262,24 @@ def test_a_rows_shape_and_cost_are_of_one_input(browser, mixed):
             page.fill("#search", name)
             assert "\u00d7".join(map(str, (" 1", 8, *x.shape[2:]))) in fact(page, "Result").inner_text()
             assert f" {x[0, 0].numel() * 8 * 72:,} MACs" in fact(page, "Cost").inner_text()
+
+
+def test_the_graphs_of_a_model_that_keeps_its_class_have_shapes_and_follow_each_other(browser, tmp_path):
+    def forward(m, x):
+        return m.second(m.first(x) if x.abs().max() < 100 else x)
+
+    model = net(forward, **{name: nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for name in ("first", "second")})
+    quantized = fxquant.quantize_dynamic(model)
+    quantized(torch.randn(3, 8))
+    fxquant.report(model, quantized, [torch.randn(5, 8)], tmp_path / "report.html")
+    with opened(browser, tmp_path / "report.html") as page:
+        page.fill("#search", "second.0")
+        assert fact(page, "Result").inner_text() == "float32 5\u00d78"
+        first, second = (
+            page.locator(".node", has=page.locator(f"title:text-is('{name}.0')")).bounding_box()["y"]
+            for name in ("first", "second")
+        )
+        assert first < second
 
 
 def test_a_prepared_dump_leaves_undecided_ops_open(browser, tmp_path):

@@ -4,7 +4,13 @@ const NODE = { width: 222, height: 38, pitchX: 232, pitchY: 56, lane: 9 };
 const LEAST_SCALE = 0.08; // any smaller, and nodes are specks; the strip shows a long model whole
 
 function layOut(nodes) {
-  for (const node of nodes) node.row = Math.max(-1, ...node.sources.map((source) => source.row)) + 1;
+  // A model that keeps its class has graphs and lone layers that no edge joins. Each goes below the one before.
+  let top = 0, bottom = 0;
+  for (const node of nodes) {
+    node.row = Math.max(top, ...node.sources.map((source) => source.row + 1));
+    bottom = Math.max(bottom, node.row + 1);
+    if (node.kind === "output" || !(node.sources.length || node.readers.length)) top = bottom;
+  }
   // An input, and the work on it alone, goes just above its first reader.
   for (const node of [...nodes].reverse()) {
     const isSide = node.sources.every((source) => source.readers.length === 1);

@@ -67,7 +67,7 @@ function showTiles(figures, worst) {
     tile("Output SQNR", show.decibels(figures.output_sqnr) || "none", outputsRemark()),
     tile("MACs in int8", show.share(figures.int8_share), `${show.share(inside)} of the time`),
     worst && make("div", { class: "tile wide" },
-      known(worst.effect) ? `Worst layer: alone, it gives ${show.decibels(worst.effect)}` : `Worst layer, at ${show.decibels(worst.own)}`,
+      known(worst.effect) ? `Worst layer, with an effect of ${show.decibels(worst.effect)}` : `Worst layer, at ${show.decibels(worst.own)}`,
       make("button", { class: "link", onclick: () => follow(worst) }, keepingEnd(worst.label)), copyable("To float", worst.fix)),
   ]);
 }
