@@ -92,7 +92,7 @@ class Region(nn.Module):
             now = vars(self)  # `executable`, without the frames and the lookups of a module's attributes
             executable, stamp = now["_built"]
             if executable.program is now["program"] and stamp.fits(now[BUFFER_TABLE].values()):
-                return tuple(executable(inputs))
+                return tuple(executable.__call__(inputs))  # as a method, it does not pass through C
         buffers = buffer_table(self)
         is_traced = torch.compiler.is_compiling() or type(next(iter(buffers.values()), None)) not in _PLAIN
         return tuple(library.run(self._built[0] if is_traced else self.executable, inputs, buffers))
