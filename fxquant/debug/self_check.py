@@ -55,6 +55,13 @@ class _Noted:
     """For `short`, if the samples of a batch do not affect one another."""
 
 
+@dataclass(frozen=True)
+class _Fault:
+    subject: str
+    sqnr: float
+    advice: str = ""
+
+
 class SelfCheck:
     def __init__(self, float_model: nn.Module) -> None:
         self._float_model, self._noted, self._values = float_model, list[_Noted](), 0
@@ -145,14 +152,17 @@ class SelfCheck:
             smooth = decibels(1, sum(effect.estimate or 0 for effect in study.effects.values()))
             if choices.seen and smooth >= POOR_VARIATION:
                 return None
-            remedy = _remedy(study)
+            remedy = _remedy(study, fault)
         if remedy is None and choices.seen:
             return None
         remedy = (
             remedy
             or "fxquant.compare shows each layer's error, and fxquant.tune finds those to keep in float."
         )
-        return f"The quantized model is far from the float one on calibration data: {fault}. {remedy}"
+        return (
+            f"The quantized model is far from the float one on calibration data: {fault.subject} has an SQNR of "
+            f"{fault.sqnr:.1f} dB. {fault.advice}{remedy}"
+        )
 
 
 @contextlib.contextmanager
@@ -197,7 +207,7 @@ def _size(value: Any) -> int:
     return sum(x.numel() for x in leaves_of(value) if isinstance(x, torch.Tensor))
 
 
-def _fault(pairs: list[tuple[Any, Any]], fewest_values: int) -> str | None:
+def _fault(pairs: list[tuple[Any, Any]], fewest_values: int) -> _Fault | None:
     """What is poor about the quantized outputs, given in pairs after the float ones."""
     errors = OutputErrors(strict=False)
     for pair in pairs:
@@ -206,12 +216,13 @@ def _fault(pairs: list[tuple[Any, Any]], fewest_values: int) -> str | None:
         if error.count < fewest_values or error.whole.signal == 0:
             continue
         if error.whole.sqnr < POOR:
-            return f"{name} has an SQNR of {error.whole.sqnr:.1f} dB"
+            return _Fault(name, error.whole.sqnr)
         if error.variation_sqnr < POOR_VARIATION:
-            return f"what varies in {name} has an SQNR of {error.variation_sqnr:.1f} dB"
+            return _Fault(f"what varies in {name}", error.variation_sqnr)
         samples = sorted(_sample_sqnrs((x, y) for pair in pairs for n, x, y in paired(*pair) if n == name))
         if len(samples) >= 4 and (quartile := samples[math.ceil(len(samples) / 4) - 1]) < POOR:
-            return f"for a quarter of the samples, {name} has an SQNR of {quartile:.1f} dB or less"
+            advice = 'If the samples differ much in size, mode="dynamic" gives each a range of its own. '
+            return _Fault(f"for a quarter of the samples, {name} at best", quartile, advice)
     return None
 
 
@@ -228,14 +239,14 @@ def _sample_sqnrs(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Iterato
             yield from (decibels(*pair) for pair in zip(signals, noises, strict=True) if pair[0])
 
 
-def _remedy(study: Study) -> str | None:
+def _remedy(study: Study, fault: _Fault) -> str | None:
     """The layers' errors are about independent, so what is left after some go to float is the sum of the others'."""
     rows = [row for row in comparison_of(study).rows if row.mode != "float"]
     if not rows:
         return None
     shares = [study.effects[row.name].share if row.name in study.effects else 0.0 for row in rows]
-    # At least three quarters of the error has to go, as the fault may lie in a part that these figures flatter.
-    goal = min(10 ** (-_GOAL / 10), sum(shares) / 4)
+    # The fault may lie in samples that these figures flatter, so the error also has to fall by what those lack.
+    goal = min(10 ** (-_GOAL / 10), sum(shares) * 10 ** ((fault.sqnr - _GOAL) / 10))
     count = next(count for count in range(1, len(rows) + 1) if sum(shares[count:]) <= goal)
     names = [row.name for row in rows[:count]]
     if count > _MOST_BLAMED:

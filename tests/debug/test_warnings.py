@@ -62,7 +62,10 @@ def test_a_poor_result_gets_a_warning_whose_remedy_works(build, route):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No layer")
         repaired, x = quantize(model, batches, qconfig_mapping, backend="portable"), draw()
-    assert sqnr(body(x), repaired(x) if route == "graph" else repaired(x)["y"][0]) > 20
+    expected, actual = body(x), repaired(x) if route == "graph" else repaired(x)["y"][0]
+    assert (
+        sqnr(expected, actual) > 20 and sqnr(expected[-1], actual[-1]) > 20
+    )  # the last clip is the quietest
 
 
 @pytest.mark.parametrize("options", [{"mode": "dynamic"}, {"mode": "auto", "recipe": "accurate"}])
