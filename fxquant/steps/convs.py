@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from fxquant.core.layouts import from_rows
 from fxquant.program import nan_masks
 from fxquant.program.checks import LARGEST, Checker
-from fxquant.program.formats import Quant
+from fxquant.program.formats import Quant, along
 from fxquant.program.mixing import Mixing
 from fxquant.program.nan_masks import Mask, Reach
+from fxquant.program.onnx import gates
 from fxquant.program.onnx.conv_grids import has_own_grid, output_grid
-from fxquant.program.onnx.nodes import END
+from fxquant.program.onnx.nodes import END, FLOAT
 from fxquant.program.onnx.writer import Amounts, StepWriter
 from fxquant.program.shapes import expect_channels, image_shape, window_count, with_lengths
 from fxquant.program.sizes import Arithmetic, Dim, Shape, Shapes, Size, evaluate
@@ -133,6 +134,14 @@ class Conv(_Convolution):
         centred = w.padded(w.op("Sub", whole, zero_point), w.rank(self.inputs[0]), self._onnx_zeros(rows))
         return self._write_sums(w, centred, rows)
 
+    def _write_weight(self, w: StepWriter, rows: Rows) -> str:
+        if not (w.dialect.rounds_sums and self.mode == "dynamic" and self.has_byte_products):
+            return super()._write_weight(w, rows)
+        # It is no product, so it runs in float. ONNX Runtime's fast kernels need a weight that it folds on loading.
+        assert rows.scale is not None
+        whole = w.op("Cast", w.constant(rows.values.reshape(self.weight.shape), shared=False), to=FLOAT)
+        return w.op("Mul", whole, along(rows.scale, self.rank + 1))
+
     def _may_be_product(self, w: StepWriter) -> bool:
         return w.dialect.rounds_sums and self.groups == 1 and w.rank(self.inputs[0]) == self.rank + 2
 
@@ -166,10 +175,18 @@ class Conv(_Convolution):
         )
         return w.op("Transpose", sums, perm=[0, self.rank + 1, *axes])
 
-    def _write_rounded(self, w: StepWriter, sums: str) -> str:
+    def _sums_grid(self, w: StepWriter) -> Quant | None:
         is_rounded = self.mode == "static" and not (w.dialect.symmetric or self._is_product(w))
-        grid = output_grid(w, self, self.activation) if is_rounded else None
-        return sums if grid is None else w.rounded(sums, grid)
+        return output_grid(w, self, self.activation) if is_rounded else None
+
+    def _write_rounded(self, w: StepWriter, sums: str) -> str:
+        return sums if (grid := self._sums_grid(w)) is None else w.rounded(sums, grid)
+
+    def _write_activated(self, w: StepWriter, y: str) -> str:
+        is_hardswish = self.activation is not None and self.activation.kind == "hardswish"
+        if is_hardswish and len(self.inputs) == 1 and self._sums_grid(w) and gates.may_round_gate(w, self, 3):
+            return gates.hardswish(w, y)
+        return super()._write_activated(w, y)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -227,7 +227,7 @@ class Layer(Step, abstract=True):
                 # OpenVINO fails on, or misreads, a residual that it fuses into a conv and must broadcast.
                 y, residual = w.fenced(y), w.fenced(residual)
             y = w.op("Add", y, residual)
-        return activated(w, self, y, self.activation)
+        return self._write_activated(w, y)
 
     def _write_whole_bias(self, w: StepWriter, rows: Rows, bias: torch.Tensor) -> tuple[Rows, str]:
         if w.dialect.symmetric:
@@ -312,6 +312,9 @@ class Layer(Step, abstract=True):
     def _write_centred_sums(self, w: StepWriter, whole: str, zero_point: str, rows: Rows) -> str:
         """The sums of `whole - zero_point`."""
         raise NotImplementedError
+
+    def _write_activated(self, w: StepWriter, y: str) -> str:
+        return activated(w, self, y, self.activation)
 
     def _write_rounded(self, w: StepWriter, sums: str) -> str:
         """The sums as the residual and the activation get them."""

@@ -13,6 +13,7 @@ from fxquant.program.formulas import Activation
 from fxquant.program.frame import MATH, Frame
 from fxquant.program.mixing import ELEMENTWISE, Mixing
 from fxquant.program.nan_masks import Mask, Reach
+from fxquant.program.onnx import gates
 from fxquant.program.onnx.activations import activated, commutes_with_gain
 from fxquant.program.onnx.writer import NO_GAIN, StepWriter
 from fxquant.program.program import Unary
@@ -85,6 +86,8 @@ class Binary(_Pointwise):
     def write_onnx(self, w: StepWriter) -> str:
         if commutes_with_gain(self.activation):
             w.absorb_gain(self)
+        if self.op == "mul" and self.scalar is None and (product := gates.gated(w, self)):
+            return activated(w, self, product, self.activation)
         gain = w.gain if self.op in ("add", "sub") else NO_GAIN
         right = w.real(self.inputs[1], gain) if self.scalar is None else self.scalar * gain
         y = w.op(self.op.removeprefix("true").capitalize(), w.real(self.source), right)

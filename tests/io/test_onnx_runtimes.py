@@ -83,6 +83,23 @@ def test_every_layer_runs_in_integers_and_is_right(runtime, build, mode, shape, 
     assert sqnr(model(x), run_plainly(runtime, path, (x,))) > min(sqnr(model(x), quantized(x)) - 6, 32)
 
 
+def test_gates_stay_in_integers_in_onnx_runtime(tmp_path):
+    def forward(m, x):
+        y = F.hardswish(m.first(x))
+        return m.last(y * F.hardsigmoid(m.gate(F.adaptive_avg_pool2d(y, 1))))
+
+    model, x = (
+        net(forward, first=conv(8, 8), gate=nn.Conv2d(8, 8, 1), last=conv(8, 8)),
+        2 * image(8, batch=16),
+    )
+    model.gate.bias.data += 1
+    quantized = converted_on(model, (x,), fxquant.get_default_qconfig_mapping(mode="static"), "portable")
+    fxquant.export_onnx(quantized, (x,), path := tmp_path / "model.onnx", runtime="onnxruntime")
+    session(path, optimized := tmp_path / "optimized.onnx", exact=False)
+    assert [node.op_type for node in onnx.load(optimized).graph.node].count("QLinearMul") == 2
+    assert sqnr(quantized(x), run_plainly("onnxruntime", path, (x,))) > 32
+
+
 def test_a_rotation_after_a_relu_has_negative_values():
     weight, x = steps.Weight("w", "s", (8, 64)), torch.randn(2, 5, 64)
     constants = {"w": torch.randint(-60, 60, (8, 64), dtype=torch.int8), "s": torch.ones(8)}
