@@ -36,18 +36,68 @@ def patches_at(layer: Any, x: torch.Tensor, outputs: Sequence[int], positions: t
     return values.reshape(len(positions), -1, x.shape[-1]).transpose(1, 2)
 
 
-class InputRecord:
-    """The mean and covariance of a layer's input patches, and some other patches on which to judge a fit."""
+class Moments:
+    """The mean of a layer's input patches, and their weighted covariance."""
+
+    count = 0
+    """Of the patches."""
+
+    def __init__(self, groups: int, columns: int, widest: int) -> None:
+        self.groups, self.columns = groups, columns
+        self.blocks = math.ceil(columns / widest)
+        self.width = math.ceil(columns / self.blocks)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """(groups, 1): the sum of the patches' weights."""
+        return self._weights.clamp(min=torch.finfo(torch.float32).tiny)
+
+    @property
+    def mean(self) -> torch.Tensor:
+        """(groups, columns)."""
+        return self._origin + self._total / self.weight
+
+    @property
+    def variance(self) -> torch.Tensor:
+        """(groups, columns)."""
+        squares = self._products.diagonal(0, 1, 2).reshape(self.groups, -1)[:, : self.columns]
+        return (squares / self.weight - (self._total / self.weight).square()).clamp(min=0)
+
+    def covariance(self) -> torch.Tensor:
+        """(groups * blocks, width, width)."""
+        offset = self.in_blocks((self._total / self.weight)[:, None])
+        covariance = self._products / self.weight.repeat_interleave(self.blocks, 0)[..., None]
+        return covariance.addcmul_(offset.mT, offset, value=-1)
+
+    def in_blocks(self, matrix: torch.Tensor, fill: float = 0) -> torch.Tensor:
+        """(groups, rows, columns) as (groups * blocks, rows, width)."""
+        padded = F.pad(matrix, (0, self.blocks * self.width - self.columns), value=fill)
+        return padded.unflatten(2, (self.blocks, self.width)).transpose(1, 2).flatten(0, 1)
+
+    def from_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
+        return blocks.unflatten(0, (self.groups, self.blocks)).transpose(1, 2).flatten(2)[..., : self.columns]
+
+    def _start_at(self, origin: torch.Tensor) -> None:
+        """Sums are taken around a first guess of the mean, or float32 would lose a small variance."""
+        self._origin, self._total = origin, torch.zeros_like(origin)
+        self._weights = origin.new_zeros(self.groups, 1)
+        self._products = origin.new_zeros(self.groups * self.blocks, self.width, self.width)
+
+    def _accumulate(self, scaled: torch.Tensor, sizes: torch.Tensor) -> None:
+        """`scaled` is (patches, groups, columns): each less the origin, times `sizes`, the root of its weight."""
+        blocks = self.in_blocks(scaled.transpose(0, 1)).contiguous()
+        self._products.baddbmm_(blocks.mT, blocks)
+        self._weights += sizes.square().sum(0)[:, None]
+
+
+class InputRecord(Moments):
+    """All patches count alike. Some are kept out of the moments, to judge a fit on."""
 
     def __init__(self, groups: int, columns: int) -> None:
-        self.groups, self.columns = groups, columns
-        self.blocks = math.ceil(columns / _WIDEST_BLOCK)
-        self.width = math.ceil(columns / self.blocks)
-        self.count = 0
+        super().__init__(groups, columns, _WIDEST_BLOCK)
         self._random = torch.Generator().manual_seed(0)
         self._capacity = min(max(_HELD_OUT_VALUES // (groups * columns), 64), _MOST_HELD_OUT)
         self._offered = 0
-        self._origin: torch.Tensor | None = None
 
     @property
     def is_usable(self) -> bool:
@@ -57,31 +107,6 @@ class InputRecord:
     def held_out(self) -> torch.Tensor:
         """(groups, patches, columns), evenly drawn from all calls. None of them is in the moments."""
         return self._held_out[: self._offered].transpose(0, 1)
-
-    @property
-    def mean(self) -> torch.Tensor:
-        """(groups, columns)."""
-        assert self._origin is not None
-        return self._origin + self._total / self.count
-
-    @property
-    def variance(self) -> torch.Tensor:
-        """(groups, columns)."""
-        squares = self._products.diagonal(0, 1, 2).reshape(self.groups, -1)[:, : self.columns]
-        return (squares / self.count - (self._total / self.count).square()).clamp(min=0)
-
-    def covariance(self) -> torch.Tensor:
-        """(groups * blocks, width, width)."""
-        offset = self.in_blocks(self._total[:, None] / self.count)
-        return self._products / self.count - offset.mT * offset
-
-    def in_blocks(self, matrix: torch.Tensor, fill: float = 0) -> torch.Tensor:
-        """(groups, rows, columns) as (groups * blocks, rows, width)."""
-        padded = F.pad(matrix, (0, self.blocks * self.width - self.columns), value=fill)
-        return padded.unflatten(2, (self.blocks, self.width)).transpose(1, 2).flatten(0, 1)
-
-    def from_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
-        return blocks.unflatten(0, (self.groups, self.blocks)).transpose(1, 2).flatten(2)[..., : self.columns]
 
     def add(self, layer: Any, x: torch.Tensor, y: torch.Tensor) -> None:
         """Take some of the patches from which `layer` computed `y`."""
@@ -99,11 +124,8 @@ class InputRecord:
                 self._add_patches(patches)
 
     def _add_patches(self, patches: torch.Tensor) -> None:
-        if self._origin is None:
-            # Sums are taken around a first guess of the mean, or float32 would lose a small variance.
-            self._origin = patches.mean(0)
-            self._total = torch.zeros_like(self._origin)
-            self._products = patches.new_zeros(self.groups * self.blocks, self.width, self.width)
+        if not self._offered:
+            self._start_at(patches.mean(0))
             self._held_out = patches.new_zeros(self._capacity, self.groups, self.columns)
         held = math.ceil(_HELD_OUT_SHARE * (self.count + self._offered + len(patches))) - self._offered
         draws = torch.rand(held, generator=self._random, device="cpu").tolist()
@@ -113,7 +135,6 @@ class InputRecord:
             if slot < self._capacity:
                 self._held_out[slot] = patch
         centred = patches[held:] - self._origin
-        blocks = self.in_blocks(centred.transpose(0, 1)).contiguous()
-        self._products.baddbmm_(blocks.mT, blocks)
+        self._accumulate(centred, centred.new_ones(centred.shape[:2]))
         self._total += centred.sum(0)
         self.count += len(centred)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxquant.accuracy.records import InputRecord
+from fxquant.accuracy.replays import GraphRoute, KeptCalls, Replays, Route
 from fxquant.accuracy.trials import RecordedLayer, Trial
 from fxquant.core.qparams import ActivationQParams
 from fxquant.graph.facts import name_of, shape_of
@@ -32,6 +33,7 @@ _LEAST_IMPROVEMENT = 0.03
 
 Setting = tuple[torch.Tensor | None, ActivationQParams | None]
 """A gain, and the grid if the layers are static."""
+Snapshot = tuple[dict[str, LayerChoice], dict[str, RoundingChoice], list[tuple[str, str, float]]]
 
 
 class Recorder:
@@ -44,6 +46,7 @@ class Recorder:
         self.plan = plan_for_few_bits(PLAN.of(prepared), self.nodes)
         self.layers: dict[str, RecordedLayer] = {}
         self.sites = {name: self.observers[point.name] for point in self.plan.points for name in point.layers}
+        self.kept = KeptCalls()
         self._hooks: list[tuple[nn.Module, Any]] = []
         records: dict[tuple[object, ...], InputRecord] = {}
         for name, group in self.plan.groups.items():
@@ -69,6 +72,7 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(self.prepared.register_forward_pre_hook(self.kept, with_kwargs=True))
             for module, hook in self._hooks:
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             yield
@@ -104,21 +108,31 @@ class Refinement:
     as (layer, step, dB by which its error fell).
     """
 
-    def __init__(self, recorder: Recorder, progress: bool) -> None:
+    def __init__(self, recorder: Recorder, progress: bool, route: Route | None = None) -> None:
         self.changes: list[tuple[str, str, float]] = []
         self._recorder, self._progress = recorder, progress
         self._decisions = decide_layers(recorder.plan, recorder.nodes, recorder.observers)
-        self._repeated = repeated_layers({layer.name: layer.call for layer in self._measured_layers()})
+        self._repeated = repeated_layers({layer.name: layer.call for layer in self.measured_layers()})
         self._weight_share = 1.0
         self.model = copy.copy(recorder.prepared)
         DECIDED.set(self.model, self._decisions)
+        self._route = route or GraphRoute(recorder.plain, recorder.layers, self.model)
+
+    def replays(self) -> Replays:
+        return Replays(self._route, self._recorder.kept.calls, self._recorder.layers)
+
+    def snapshot(self) -> Snapshot:
+        return dict(self._decisions.layers), dict(self._decisions.roundings), list(self.changes)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._decisions.layers, self._decisions.roundings, self.changes = map(copy.copy, snapshot)  # type: ignore[assignment]
 
     def choice(self, layer: RecordedLayer) -> LayerChoice:
         return self._decisions.layers[layer.name]
 
     def layers(self, step: str) -> Iterable[RecordedLayer]:
         """The quantized layers that calibration reached."""
-        return self._shown(self._measured_layers(), step)
+        return self.shown(self.measured_layers(), step)
 
     def calls_like(self, layer: RecordedLayer) -> list[RecordedLayer]:
         """The calls, `layer` among them, that have its weight, gain and config."""
@@ -131,7 +145,7 @@ class Refinement:
 
     def inputs(self, step: str) -> Iterable[SharedInput]:
         """The rounded inputs, but for those of layers whose QConfig is the user's own."""
-        return self._shown(self._inputs(), step)
+        return self.shown(self._inputs(), step)
 
     def inputs_by_gain(self, step: str) -> Iterable[list[SharedInput]]:
         """`inputs`, in groups that have to keep one gain, as their layers have a weight in common."""
@@ -141,7 +155,7 @@ class Refinement:
         groups: dict[tuple[str, int], list[SharedInput]] = {}
         for name, shared in inputs.items():
             groups.setdefault((first.get(name, name), id(self.setting(shared)[0])), []).append(shared)
-        return self._shown(list(groups.values()), step)
+        return self.shown(list(groups.values()), step)
 
     def _inputs(self) -> list[SharedInput]:
         sharing: dict[tuple[ObserverSite, str], list[RecordedLayer]] = {}
@@ -183,19 +197,10 @@ class Refinement:
     ) -> None:
         """Adopt the best candidate, if it beats the present one. Each has a setting for each of `inputs`."""
 
-        def choice_with(layer: RecordedLayer, gain: torch.Tensor | None) -> LayerChoice:
-            choice = self.choice(layer)
-            mean = layer.record.mean if choice.input_mean is None else choice.input_mean
-            return (
-                choice
-                if gain is choice.input_gain
-                else replace(choice, input_gain=gain, input_mean=mean, rounded=None)
-            )
-
         def error_of(shared: SharedInput, trials: list[Trial], setting: Setting) -> float:
             gain, grid = setting
             total = sum(
-                trial.error(choice_with(trial.layer, gain), grid, self._weight_share) for trial in trials
+                trial.error(self._with_gain(trial.layer, gain), grid, self._weight_share) for trial in trials
             )
             if grid is not None:
                 total += sum(trial.clipping_risk(shared.site.channels, gain, grid) for trial in trials)
@@ -204,13 +209,38 @@ class Refinement:
         before = sum(map(error_of, inputs, trials, map(self.setting, inputs)))
         after, index = min((sum(map(error_of, inputs, trials, each)), i) for i, each in enumerate(candidates))
         if after < (1 - least_improvement) * before:
-            for shared, (gain, grid) in zip(inputs, candidates[index], strict=True):
-                for layer in shared.layers:
-                    self._adopt(step, layer, choice_with(layer, gain), before, after)
-                if shared.point is not None:
-                    roundings = self._decisions.roundings
-                    roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
-            self._share_means([layer for shared in inputs for layer in shared.layers])
+            self.adopt_settings(step, inputs, candidates[index], before, after)
+
+    def adopt_settings(
+        self,
+        step: str,
+        inputs: Sequence[SharedInput],
+        settings: Sequence[Setting],
+        before: float,
+        after: float,
+    ) -> None:
+        for shared, (gain, grid) in zip(inputs, settings, strict=True):
+            if shared.point is not None:
+                roundings = self._decisions.roundings
+                roundings[shared.point] = replace(roundings[shared.point], qparams=grid, gain=gain)
+        layers = [layer for shared in inputs for layer in shared.layers]
+        self.adopt_choices(step, layers, [self._with_gain(layer, settings[0][0]) for layer in layers])
+        self._note(step, layers, before, after)
+
+    def widen(self, step: str, inputs: Sequence[SharedInput]) -> None:
+        """Make these layers dynamic, with 16 bits of input."""
+        layers = [layer for shared in inputs for layer in shared.layers]
+        choices = [replace(self.choice(layer), mode="dynamic", wide=True, reason=None) for layer in layers]
+        self.adopt_choices(step, layers, choices)
+        for shared in inputs:
+            if shared.point is not None:
+                del self._decisions.roundings[shared.point]
+
+    def _with_gain(self, layer: RecordedLayer, gain: torch.Tensor | None) -> LayerChoice:
+        if gain is (choice := self.choice(layer)).input_gain:
+            return choice
+        mean = layer.record.mean if choice.input_mean is None else choice.input_mean
+        return replace(choice, input_gain=gain, input_mean=mean, rounded=None)
 
     def grid(self, layer: RecordedLayer) -> ActivationQParams | None:
         """That of a static layer's input."""
@@ -224,9 +254,15 @@ class Refinement:
             trial, grid = Trial(layer), self.grid(layer)
             before, after = before + trial.error(self.choice(layer), grid), after + trial.error(choice, grid)
         if after < (1 - _LEAST_IMPROVEMENT) * before:
-            for layer, choice in zip(layers, choices, strict=True):
-                self._adopt(step, layer, choice, before, after)
-            self._share_means(layers)
+            self.adopt_choices(step, layers, choices)
+            self._note(step, layers, before, after)
+
+    def adopt_choices(
+        self, step: str, layers: Sequence[RecordedLayer], choices: Sequence[LayerChoice]
+    ) -> None:
+        for layer, choice in zip(layers, choices, strict=True):
+            self._decisions.layers[layer.name] = replace(choice, refined_by=(*choice.refined_by, step))
+        self._share_means(layers)
 
     def _share_means(self, changed: Sequence[RecordedLayer]) -> None:
         columns = {layer.name: layer.record.columns for layer in changed}
@@ -234,22 +270,19 @@ class Refinement:
             if names := [name for name in names if name in columns]:
                 share_means(self._decisions.layers, names, columns[names[0]])
 
-    def _adopt(
-        self, step: str, layer: RecordedLayer, choice: LayerChoice, before: float, after: float
-    ) -> None:
-        self._decisions.layers[layer.name] = replace(choice, refined_by=(*choice.refined_by, step))
+    def _note(self, step: str, layers: Sequence[RecordedLayer], before: float, after: float) -> None:
         fall = float(10 * torch.tensor(before, dtype=torch.float64).div(after).log10())
-        self.changes.append((name_of(layer.call.node), step, fall))
+        self.changes += [(name_of(layer.call.node), step, fall) for layer in layers]
 
     def _rounding(self, layer: RecordedLayer) -> RoundingChoice | None:
         is_static = self.choice(layer).mode == "static"
         return self._decisions.roundings[self._recorder.sites[layer.name].name] if is_static else None
 
-    def _measured_layers(self) -> list[RecordedLayer]:
+    def measured_layers(self) -> list[RecordedLayer]:
         layers = self._recorder.layers.values()
         return [layer for layer in layers if layer.record.is_usable and self.choice(layer).mode != "float"]
 
-    def _shown(self, items: list[Any], step: str) -> Iterable[Any]:
+    def shown(self, items: list[Any], step: str, unit: str = "layer") -> Iterable[Any]:
         from tqdm.auto import tqdm
 
-        return tqdm(items, step.capitalize(), disable=not self._progress, unit="layer")
+        return tqdm(items, step.capitalize(), disable=not self._progress, unit=unit)

@@ -8,6 +8,7 @@ import torch
 from fxquant.accuracy.records import InputRecord
 from fxquant.config.scheme import Scheme
 from fxquant.core.qparams import ActivationQParams
+from fxquant.core.rotation import rotated, unrotated
 from fxquant.nn.rounding import DynamicRounding, StaticRounding
 from fxquant.observers.statistics import ChannelStatistics
 from fxquant.ops.layer import LayerCall
@@ -53,13 +54,20 @@ class Trial:
         if choice.input_gain is not None:
             per_channel = choice.input_gain.to(gain)[:, None]
             gain = (gain.view(len(per_channel), -1) * per_channel).view_as(gain)
-        scaled = self._weight / gain
+        size = choice.input_rotation
+        scaled = unrotated(self._weight / gain, size)
         weight_error = (self._rounded_weight(choice, scaled, gain) - scaled) * math.sqrt(weight_share)
-        output = self._rounded_input(choice, self._patches * gain, grid) @ (scaled + weight_error).mT
+        output = (
+            self._rounded_input(choice, rotated(self._patches * gain, size), grid)
+            @ (scaled + weight_error).mT
+        )
         if choice.input_mean is not None:
-            shift = (choice.input_mean.to(gain)[:, None] * gain) @ weight_error.mT
+            shift = rotated(choice.input_mean.to(gain)[:, None] * gain, size) @ weight_error.mT
             is_wide = choice.wide or self.layer.scheme.is_wide
-            output -= shift * correctable_rows(self.layer.call, is_wide)[self._chosen][:, None]
+            output -= (
+                shift
+                * (correctable_rows(self.layer.call, is_wide) | choice.off_centre)[self._chosen][:, None]
+            )
         return float(((output - self._output).square().mean(1) * self._importance).sum(1).mean())
 
     def clipping_risk(
