@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import nn
 from torch.fx import Graph, GraphModule
 
+from fxquant.core.torch_private.graphs import forget_source
 from fxquant.core.torch_private.modules import CHILDREN_TABLE
 from fxquant.graph.edits import attribute, named_paths, set_attribute
 from fxquant.graph.failures import explained
@@ -66,6 +67,7 @@ class Model(OwnModes, GraphModule):
         return model
 
     def recompile(self) -> Any:
+        forget_source(self.graph)
         code = super().recompile()
         del type(self).__call__  # fx's wrapper prints a failing line, where ours names the layer
         own_weakly(self)

@@ -57,7 +57,7 @@ class Upsample(KernelOp):
         yield from each((nn.Upsample, nn.UpsamplingNearest2d, F.interpolate), scale_factor=2)
         yield Sample(F.interpolate, (9, 4), mode="nearest-exact")
         yield Sample(F.interpolate, scale_factor=1.5, shape=spatial(3))
-        yield Sample(F.interpolate, scale_factor=2, mode="area", in_float=True)
+        yield Sample(F.interpolate, scale_factor=2, mode="bilinear", antialias=True, in_float=True)
 
 
 def _in_modes(targets: tuple[Any, ...], *modes: str) -> Spelling:

@@ -34,3 +34,8 @@ def shallow_module_copy(module: nn.Module) -> Any:
     replica = type(module).__new__(type(module))
     vars(replica).update({k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()})
     return replica
+
+
+def forget_source(graph: torch.fx.Graph) -> None:
+    """fx names a graph's code after the traced function. If that ends in `<lambda>`, linecache gives no lines of it."""
+    graph._co_fields = {}

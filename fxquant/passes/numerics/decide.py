@@ -1,7 +1,6 @@
 """Revises a plan from the statistics: how each layer runs, and which values are rounded to which grid."""
 
 import functools
-import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,11 +13,11 @@ from fxquant.graph.facts import name_of, shape_of
 from fxquant.observers.presets import LEAST_SCALE
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.layer import LayerCall, layer_call
+from fxquant.passes.numerics import repairs
 from fxquant.passes.numerics.decisions import KEPT_IN_FLOAT, Decisions, LayerChoice, RoundingChoice
 from fxquant.passes.numerics.front_ends import FrontEnds
 from fxquant.passes.numerics.noise import Channels, Reader, channels_of, positions_in
 from fxquant.passes.numerics.operands import is_only_moved, peak_of
-from fxquant.passes.numerics.repairs import UNEVEN, are_uneven, for_raw_inputs
 from fxquant.passes.numerics.repeated_layers import (
     Gain,
     common_gains,
@@ -51,21 +50,13 @@ LEAST_ROTATION_BENEFIT = 1.25
 """A rotation of a dynamic linear's input takes a few additions, and must divide its whole error by this much."""
 _FEWEST_ROTATED = 64
 """Channels. With fewer, the parts that mix fill little of a vector."""
-_CHEAP_SHARE, _LEAST_PATCH = 0.015, 64
-"""A stem's share of the multiply-adds, and its pixels in a patch. With fewer, 16 bits cost more than that share."""
-FEWEST_LEVELS = 3.0
-"""A static grid is ruined if nine in ten values lie within so many levels of zero."""
-_QUIET_LEVELS = 6.0
-"""Along time, 8 bits are too few if half of the values do, and so get under 26 dB. Those are a recording's quiet
-stretches, which a norm over each frame brings up to the size of the rest."""
 
 _LEAST_PEAK = 255 * LEAST_SCALE
 """The default observers give smaller tensors too coarse a grid."""
 TOO_SMALL = "its weights are too small for a grid"
 _OUTLIERS = "outliers in its input would ruin a static range"
+_UNEVEN = "its samples differ too much in size for one range"
 _MAGNIFIED = "it is a filter bank or first layer, and a logarithm after it would magnify its rounding errors"
-_QUIET_STRETCHES = "half of its input is too quiet for 8 bits, so it reads 16"
-_CHEAP_STEM = "it is a small first layer, so it reads its input in 16 bits"
 
 
 def decide_layers(
@@ -250,19 +241,19 @@ class _Decider:
         is_linear = call.op.can_be_dynamic_by_default
         gain = torch.ones_like(channels.mean) if static.gain is None else static.gain
         scale = float(channels.static_scale(gain) / gain.median())
-        is_ruined = _bulk_magnitude(site, 0.9) < FEWEST_LEVELS * scale
-        if self._is_first(call, site) and point.name not in self.gains:
+        if self.front_ends.may_be_first(call, site) and point.name not in self.gains:
             calls = [self.calls[name] for name in point.layers]
-            if choice := for_raw_inputs(site, channels, calls, static):
+            if choice := repairs.for_raw_inputs(site, channels, calls, static):
                 return choice
-        reason = UNEVEN if are_uneven(site.samples, static, is_linear) else _OUTLIERS if is_ruined else None
+        reason = _UNEVEN if repairs.are_uneven(site.samples, static, is_linear) else None
+        reason = _OUTLIERS if repairs.is_ruined(site, scale) else reason
         if not is_linear:
-            if len(call.module.stride) == 1 and _bulk_magnitude(site, 0.5) < _QUIET_LEVELS * scale:
-                return self._wide(point, known, _QUIET_STRETCHES)
+            if why := repairs.why_quiet(call, site, scale) or repairs.why_cheap_stem(
+                call, self.calls.values()
+            ):
+                return self._wide(point, known, why)
             if reason is not None:
                 return LayerChoice("dynamic", reason, static.gain)
-            if self._is_cheap_stem(call):
-                return self._wide(point, known, _CHEAP_STEM)
         elif reason is not None or max(static.input_error, static.weight_error) > SAFE_INPUT_ERROR:
             dynamic, size = self._forecast(point, known, dynamic=True), rotation.size_for(len(gain))
             if static.input_error > max(dynamic.input_error * LEAST_DYNAMIC_BENEFIT, SAFE_INPUT_ERROR):
@@ -288,25 +279,6 @@ class _Decider:
         )
         return LayerChoice("dynamic", reason, gain, wide=True)
 
-    def _is_first(self, call: LayerCall, site: ObserverSite) -> bool:
-        """Without a graph, any layer may be, unless its input has come through a ReLU."""
-        if self.front_ends.first is None:
-            return 4 * int((site.channels.minimum == 0).sum()) <= len(site.channels.count)
-        return call.node.name in self.front_ends.first
-
-    def _is_cheap_stem(self, call: LayerCall) -> bool:
-        """A conv that cuts an image into patches, or a waveform into frames. Its filters pass little of a smooth signal
-        and all of the rounding noise, which made a third of DINOv2's error. So little work costs little in 16 bits."""
-        layer = call.module
-        cuts_patches = (
-            layer.in_channels <= 4
-            and layer.kernel_size == layer.stride
-            and math.prod(layer.stride) >= _LEAST_PATCH
-        )
-        reads_waveform = layer.in_channels <= 2 and len(layer.stride) == 1 < layer.stride[0]
-        is_stem = cuts_patches or reads_waveform
-        return is_stem and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, self.calls.values()))
-
     def _headroom(self, site: ObserverSite, positions: int) -> float:
         """The factor by which a range exceeds what was seen. Only a pooled value, as in a head or a gate, gets any.
 
@@ -322,11 +294,6 @@ class _Decider:
             self.decisions.roundings[point.name] = RoundingChoice(point, grid, static, gain)
 
 
-def _macs(call: LayerCall) -> int:
-    shape = shape_of(call.node)
-    return call.module.weight.numel() * positions_in(shape, call.op.channel_axis(call.module))
-
-
 def _rows_seen(site: ObserverSite) -> int:
     """How many pixels, tokens or vectors calibration showed to it."""
     return int(site.channels.count.max()) if site.has_data and site.channel_axis is not None else 0
@@ -337,13 +304,6 @@ def is_tiny(weight: torch.Tensor) -> bool:
     return bool(weight[0].abs().max() < _LEAST_PEAK and 0 < weight.abs().max() < _LEAST_PEAK)
 
 
-def _bulk_magnitude(site: ObserverSite, share: float) -> float:
-    """The magnitude that this share of the values stays below, zeros aside. Outliers have no say in it."""
-    distribution = site.observer.distribution
-    below = distribution.arrays["counts"].sum(0)[1:].cumsum()
-    return float(distribution.edges()[2 + below.searchsorted(share * below[-1])]) if below[-1] else math.inf
-
-
 def _column_means(call: LayerCall, site: ObserverSite, choice: LayerChoice) -> torch.Tensor:
     """Each mean is shrunk by the part of it that may be chance, or the work of one stray sample."""
     seen, shape = site.channels, shape_of(call["input"])
@@ -352,7 +312,7 @@ def _column_means(call: LayerCall, site: ObserverSite, choice: LayerChoice) -> t
     )
     chance = seen.mean_square / (draws.clamp(min=1) * seen.mean.square())
     mean = seen.mean if choice.off_centre else seen.mean * (1 - chance).nan_to_num(0).clamp(min=0)
-    if choice.reason == UNEVEN and call.module.bias is None:
+    if choice.mode == "dynamic" and call.module.bias is None and not choice.off_centre:
         mean = 0 * mean  # A new bias would drown the quiet samples.
     coverage = tap_coverage(call.module, shape, shape_of(call.node))
     return torch.outer(mean, coverage).view(call.op.groups(call.module), -1)

@@ -132,7 +132,7 @@ def _fragile(linears: Sequence[Matrix], width: int) -> Iterator[tuple[Matrix, st
     for matrix in linears:
         if len(matrix.rows) < matrix.rows.shape[1] == width:
             yield matrix, "it has few outputs"
-    huge = {}
+    huge: dict[Matrix, float] = {}
     for alike in series:
         if len(alike[0].rows) == width:
             peaks = {matrix: _relative_peak(matrix.rows) for matrix in alike}

@@ -7,12 +7,13 @@ bits for the input are no remedy, as a weight of 8 bits already leaks the loud b
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from torch.fx import Node
 
 from fxquant.graph.edits import is_constant
 from fxquant.graph.registry import recognise
+from fxquant.observers.site import ObserverSite
 from fxquant.ops.base import KernelOp, Operands
 from fxquant.ops.layer import LayerCall
 
@@ -70,11 +71,20 @@ class FrontEnds:
             None, frozenset(name for name, call in layers.items() if _is_filter_bank(call, _LONG_FILTER))
         )
 
+    def may_be_first(self, call: LayerCall, site: ObserverSite) -> bool:
+        """Without a graph, any layer may be, unless its input has come through a ReLU."""
+        if self.first is None:
+            return 4 * int((site.channels.minimum == 0).sum()) <= len(site.channels.count)
+        return call.node.name in self.first
+
 
 def _names(node: Node) -> set[str]:
     own = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     call = recognise(node)
-    return {str(own).partition(".")[0].rstrip("_"), *([call.op.name, call.args.get("kind")] if call else [])}
+    return {
+        str(own).partition(".")[0].rstrip("_"),
+        *([call.op.name, str(call.args.get("kind"))] if call else []),
+    }
 
 
 def _magnifies(node: Node, operand: Node) -> bool:
@@ -93,11 +103,12 @@ def _keeps_small(node: Node) -> bool:
 
 def _is_filter_bank(call: LayerCall, least_taps: int = 1) -> bool:
     """Filters along a mono or stereo waveform; or sums over bands, as on a mel scale, with mostly zero weights."""
-    weight = call.module.weight
+    layer: Any = call.module
+    weight = layer.weight
     taps = weight.shape[2:]
     if taps.numel() > 1:
         is_along_time = max(taps) == taps.numel() >= least_taps
-        return is_along_time and call.module.in_channels <= 2 and not call.module.transposed
+        return is_along_time and layer.in_channels <= 2 and not layer.transposed
     # One row is enough to clear nearly every weight.
     is_sum = bool(weight[0].min() >= 0 and weight.min() >= 0 and weight.shape[1] >= _LONG_FILTER)
     return is_sum and 0 < 2 * int(weight.count_nonzero()) < weight.numel()

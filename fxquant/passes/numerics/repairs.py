@@ -1,29 +1,76 @@
 """The inputs on which a static range of 8 bits collapses, though the layer's own average error is small."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from fxquant.graph.facts import shape_of
 from fxquant.observers.samples import SampleSizes
 from fxquant.observers.site import ObserverSite
 from fxquant.ops.layer import LayerCall
 from fxquant.passes.numerics.decisions import LayerChoice
-from fxquant.passes.numerics.noise import TINY, Channels, Reader
+from fxquant.passes.numerics.noise import TINY, Channels, Reader, positions_in
 from fxquant.passes.numerics.smoothing import Forecast, bounded, forecast_for
 
-UNEVEN = "its samples differ too much in size for one range"
-
+_CHEAP_SHARE, _LEAST_PATCH = 0.015, 64
+"""A stem's share of the multiply-adds, and its pixels in a patch. With fewer, 16 bits cost more than that share."""
+_FEWEST_LEVELS = 3.0
+"""A static grid is ruined if nine in ten values lie within so many levels of zero."""
+_QUIET_LEVELS = 6.0
+"""Along time, 8 bits are too few if half of the values do, and so get under 26 dB. Those are a recording's quiet
+stretches, which a norm over each frame brings up to the size of the rest."""
 _POOR = 10**-3.0
 """One layer that errs by this share of the power that matters leaves a whole model under 30 dB."""
 _QUIET, _LOUD = 16.0, 32.0
 """Ratios of powers. A sample 12 dB below the mean has lost two of its eight bits."""
+_EVEN = 2.0
+"""Samples of one size may lie in neighbouring octaves."""
 _FAR = 8.0
 """Standard deviations. A channel that is nearer to zero than this uses at least a third of its range."""
 _FARTHEST = 2000.0
 """Standard deviations too. Over this range, 16 bits round a channel to 41 dB."""
 _FEWEST_VALUES = 16
 _LEVELS_GAINED = 257
+
+
+def _bulk_magnitude(site: ObserverSite, share: float) -> float:
+    """The magnitude that this share of the values stays below, zeros aside. Outliers have no say in it."""
+    distribution = site.observer.distribution
+    below = distribution.arrays["counts"].sum(0)[1:].cumsum()
+    return float(distribution.edges()[2 + below.searchsorted(share * below[-1])]) if below[-1] else math.inf
+
+
+def is_ruined(site: ObserverSite, scale: float) -> bool:
+    """Whether outliers leave a static grid of this `scale` too few levels for the rest."""
+    return _bulk_magnitude(site, 0.9) < _FEWEST_LEVELS * scale
+
+
+def why_quiet(call: LayerCall, site: ObserverSite, scale: float) -> str | None:
+    """Quiet samples do not count, as a dynamic range serves them: the scale is that of a usual sample."""
+    if site.samples.has_data:
+        scale *= math.sqrt(min(_EVEN * site.samples.quantile(0.5) / site.samples.quantile(1.0), 1))
+    is_quiet = call.module.weight.dim() == 3 and _bulk_magnitude(site, 0.5) < _QUIET_LEVELS * scale
+    return "half of its input is too quiet for 8 bits, so it reads 16" if is_quiet else None
+
+
+def _macs(call: LayerCall) -> int:
+    shape = shape_of(call.node)
+    return call.module.weight.numel() * positions_in(shape, call.op.channel_axis(call.module))
+
+
+def why_cheap_stem(call: LayerCall, layers: Iterable[LayerCall]) -> str | None:
+    """For a conv that cuts an image into patches, or a waveform into frames. Its filters pass little of a smooth signal
+    and all of the rounding noise, which made a third of DINOv2's error. So little work costs little in 16 bits."""
+    conv: Any = call.module
+    cuts_patches = (
+        conv.in_channels <= 4 and conv.kernel_size == conv.stride and math.prod(conv.stride) >= _LEAST_PATCH
+    )
+    reads_waveform = conv.in_channels <= 2 and len(conv.stride) == 1 < conv.stride[0]
+    is_cheap = (cuts_patches or reads_waveform) and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, layers))
+    return "it is a small first layer, so it reads its input in 16 bits" if is_cheap else None
 
 
 def are_uneven(sizes: SampleSizes, static: Forecast, is_linear: bool) -> bool:

@@ -21,7 +21,6 @@ class Forecast:
     gain: torch.Tensor | None
     input_error: float
     weight_error: float
-    rotation: int = 1
 
     @property
     def error(self) -> float:
@@ -89,7 +88,7 @@ def best_rotated(channels: Channels, readers: Sequence[Reader], size: int) -> Fo
         errors = torch.tensor(
             [reader.rotated_errors(factors, size) for reader in readers], device="cpu"
         ).mean(0)
-        forecasts.append(Forecast(gain, *errors.tolist(), rotation=size))
+        forecasts.append(Forecast(gain, *errors.tolist()))
     return min(forecasts, key=lambda forecast: forecast.error)
 
 
