@@ -173,3 +173,30 @@ def test_shards_and_resumed_runs_decide_alike():
     fxquant.load_observer_state_dict(resumed, old)
     assert fxquant.get_observer_state_dict(resumed).keys() == old.keys() != states[1].keys()
     assert fxquant.merge_observer_states([old, states[0]]).keys() == states[0].keys()
+
+
+def test_pauses_that_a_norm_brings_up(quantize):
+    def speech():
+        return sound(2) * torch.where(torch.arange(4000) % 1000 < 300, 1, 0.003)
+
+    def forward(m, wave):
+        return F.layer_norm(m.second(F.gelu(m.first(wave))).transpose(1, 2), (32,), eps=1e-12)
+
+    model = net(
+        forward, first=nn.Conv1d(1, 32, 10, 5, bias=False), second=nn.Conv1d(32, 32, 3, 2, bias=False)
+    )
+    x = speech()
+    assert sqnr(model(x), quantize(model, [speech() for _ in range(4)])(x)) > 28
+
+
+def test_edges_in_the_patches_of_a_smooth_picture(quantize):
+    def pictures():
+        return F.interpolate(torch.randn(2, 3, 2, 2), 32, mode="bilinear") + 0.02 * torch.randn(2, 3, 32, 32)
+
+    def forward(m, x):
+        return m.rest(F.layer_norm(m.patches(x).flatten(2).transpose(1, 2), (16,)))
+
+    model, x = net(forward, patches=nn.Conv2d(3, 16, 8, 8, bias=False), rest=mlp(16, 512, 512)), pictures()
+    edges = model.patches.weight.data[..., ::2].sign()
+    model.patches.weight.data = torch.stack([edges, -edges], -1).flatten(-2)
+    assert centred_sqnr(model, quantize(model, [pictures() for _ in range(8)]), x) > 30

@@ -40,3 +40,20 @@ def small_cnn():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), left_in_float, nn.Conv2d(8, 2, 1)
     ).eval()
+
+
+class Windows(nn.Module):
+    """Has a rotation, a roll, a fill, products of activations and a power."""
+
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.mix, self.out = nn.Linear(64, 16), nn.Linear(16, 8)
+        for parameter in self.parameters():
+            parameter.data = torch.randn(parameter.shape, generator=generator) ** 3 / 16
+        self.register_buffer("future", torch.ones(6, 6).triu(1).bool())
+
+    def forward(self, x):
+        x = self.mix(x).roll(2, 1)
+        scores = (x @ x.transpose(1, 2) * x.size(2) ** -2.0).masked_fill(self.future, -1e9)
+        return self.out((scores.softmax(-1) @ x).abs() ** 0.7)

@@ -10,7 +10,7 @@ import torch
 import fxquant
 from fxquant import steps
 from fxquant.program import program, sizes
-from tests.io.samples import FIXTURES, small_cnn
+from tests.io.samples import FIXTURES, Windows, small_cnn
 from tests.support.checks import sqnr
 from tests.support.loops import Cell, Refiner
 
@@ -64,3 +64,12 @@ def test_16_bit_layers(name):
     model = fxquant.load(FIXTURES / f"{name}.fxq", **({"into": small_cnn()} if "kept" in name else {}))
     assert sqnr(stored["y"], model(stored["x"]).detach()) > 70
     assert [row.mode for row in fxquant.summary(model).rows if row.op == "conv"] == ["int16"] * 3
+
+
+def test_observer_state_of_version_2_and_a_model_with_a_rotation():
+    runs = safetensors.torch.load_file(FIXTURES / "windows_v1.safetensors")
+    prepared = fxquant.prepare_fx(Windows().eval(), None, (runs["x"],))
+    fxquant.load_observer_state(prepared, FIXTURES / "observer_state_v2.safetensors")
+    for model in (fxquant.convert_fx(prepared), fxquant.load(FIXTURES / "windows_v1.fxq")):
+        assert sqnr(runs["y"], model(runs["x"])) > 45
+        assert "differ too much" in str(fxquant.summary(model)) and "rotation" in str(fxquant.summary(model))
