@@ -9,7 +9,7 @@ from torch import nn
 
 import fxquant
 from fxquant import MinMaxObserver, QConfig, QConfigMapping
-from tests.io.runtimes import openvino_core
+from tests.io.runtimes import in_onnx_runtime, openvino_core
 from tests.support.checks import rows_of
 from tests.support.nets import net
 from tests.support.strict import no_fallback  # noqa: F401
@@ -272,3 +272,22 @@ def test_compare_counts_what_a_fixed_range_clips(keeps_class):
     x[0, :8] = 100
     (row,) = fxquant.compare(model, quantized, [x]).rows
     assert (row.mode, row.clipped) == ("int16", 0.25)
+
+
+def test_a_channel_that_calibration_found_silent_may_wake():
+    model, sizes = nn.Sequential(nn.Conv1d(16, 32, 3)).eval(), torch.logspace(0, 3, 16)[:, None]
+    model[0].weight.data /= sizes
+    quiet = sizes * torch.tensor([1.0] * 7 + [0.0] + [1.0] * 8)[:, None]
+    observed = prepared(model, MAPPINGS["dynamic"], batches=lambda: [x * quiet for x in loud()])
+    x = loud()[0] * sizes
+    assert sqnr(fxquant.convert_fx(observed)(x).detach(), model(x).detach()) > 30
+
+
+def test_a_rotation_spreads_out_large_weights(tmp_path):
+    model, x = nn.Sequential(nn.Linear(128, 128)).eval(), torch.randn(64, 128)
+    model[0].weight.data += 3 * torch.eye(128)
+    quantized = fxquant.quantize(model, [x], mode="int16", progress=False)
+    assert any("rotation" in note for note in rows_of(quantized)["0"].notes)
+    fxquant.export_onnx(quantized, (x,), tmp_path / "net.onnx")
+    for y in (quantized(x).detach(), *in_onnx_runtime(tmp_path / "net.onnx", [x])):
+        assert sqnr(y, model(x).detach()) > 38

@@ -34,7 +34,6 @@ from fxquant.passes.numerics.smoothing import (
     predicted_errors,
 )
 from fxquant.passes.numerics.taps import tap_coverage
-from fxquant.passes.numerics.wide_gains import wide_gain
 from fxquant.passes.planning.plan import Plan
 from fxquant.passes.planning.points import Point
 
@@ -153,7 +152,7 @@ class _Decider:
     def choose_for_int16(self, point: Point, repeated: Container[str]) -> None:
         """The layers find their own ranges, so the statistics serve only their weights.
 
-        The calls of a `repeated` layer get no gain, so that they still share one weight.
+        The calls of a `repeated` layer get no gain or rotation, so that they still share one weight.
         """
         layers, site = self.decisions.layers, self.sites[point.name]
         names = [name for name in point.layers if layers[name].mode == "dynamic"]
@@ -161,10 +160,14 @@ class _Decider:
             return
         channels = channels.read_by([self.calls[name] for name in names], 1.0)
         free = [name for name in names if name not in repeated and layers[name].input_gain is None]
-        readers = [Reader(self.calls[name], self.schemes[name].weight_bits or 8, channels) for name in free]
-        is_linear = self.calls[names[0]].op.can_be_dynamic_by_default
-        if free and (gain := wide_gain(channels, readers, is_linear)) is not None:
-            layers.update({name: replace(layers[name], input_gain=gain) for name in free})
+        if readers := [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in free]:
+            best = forecast_for(channels, readers, True, gain_for_weights(channels, readers, LEAST_BENEFIT))
+            is_linear, width = self.calls[free[0]].op.can_be_dynamic_by_default, len(channels.mean)
+            if is_linear and width >= _FEWEST_ROTATED and (size := rotation.size_for(width)) > 2:
+                turned = best_rotated(channels, readers, size)
+                best = turned if turned.weight_error * LEAST_ROTATION_BENEFIT < best.weight_error else best
+            for name in free:
+                layers[name] = replace(layers[name], input_gain=best.gain, input_rotation=best.rotation)
         for name in names:
             mean = _column_means(self.calls[name], site, layers[name])
             layers[name] = replace(layers[name], input_mean=mean)
