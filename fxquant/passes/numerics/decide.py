@@ -163,11 +163,13 @@ class _Decider:
         if readers := [Reader(self.calls[n], self.schemes[n].weight_bits or 8, channels) for n in free]:
             best = forecast_for(channels, readers, True, gain_for_weights(channels, readers, LEAST_BENEFIT))
             is_linear, width = self.calls[free[0]].op.can_be_dynamic_by_default, len(channels.mean)
+            gain, turn = best.gain, 1
             if is_linear and width >= _FEWEST_ROTATED and (size := rotation.size_for(width)) > 2:
                 turned = best_rotated(channels, readers, size)
-                best = turned if turned.weight_error * LEAST_ROTATION_BENEFIT < best.weight_error else best
+                if turned.weight_error * LEAST_ROTATION_BENEFIT < best.weight_error:
+                    gain, turn = turned.gain, size
             for name in free:
-                layers[name] = replace(layers[name], input_gain=best.gain, input_rotation=best.rotation)
+                layers[name] = replace(layers[name], input_gain=gain, input_rotation=turn)
         for name in names:
             mean = _column_means(self.calls[name], site, layers[name])
             layers[name] = replace(layers[name], input_mean=mean)

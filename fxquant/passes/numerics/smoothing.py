@@ -68,6 +68,9 @@ def gain_for_weights(
     gains = bounded(
         torch.stack((torch.ones_like(power), energy.sqrt(), (energy / power.clamp(min=TINY)) ** 0.25))
     )
+    # `energy` has a floor, so it cannot even out columns that differ more than thirtyfold.
+    column_power = torch.stack([each.column_power for each in readers]).sum(0)
+    gains = torch.cat((gains, smoothing_gains(channels.typical_width, column_power, (0.0,))))
     errors = torch.stack([reader.weight_error(gains) for reader in readers]).mean(0)
     best = int(errors.argmin())
     return gains[best].float() if errors[best] * least_benefit < errors[0] else None
