@@ -146,12 +146,10 @@ class Conv(_Convolution):
         return w.dialect.rounds_sums and self.groups == 1 and w.rank(self.inputs[0]) == self.rank + 2
 
     def _is_product(self, w: StepWriter) -> bool:
-        """Where no grid is known for the sums. Also where they are few, and a residual would make it a coarse one."""
-        if not self._may_be_product(w):
+        """Where no grid is known for the sums."""
+        if not self._may_be_product(w) or has_own_grid(w, self, self.activation):
             return False
-        narrows = len(self.inputs) > 1 and math.prod(self.kernel) == 1 and self.channels[0] > self.channels[1]
-        is_exact = has_own_grid(w, self, self.activation)
-        return not is_exact and (narrows or output_grid(w, self, self.activation) is None)
+        return output_grid(w, self, self.activation) is None
 
     def _write_product(self, w: StepWriter, integers: str, grid: Quant, rows: Rows) -> str:
         """For ONNX Runtime, a MatMul of each window's bytes. Its own convs put the channels last too."""

@@ -168,7 +168,7 @@ def test_weights_are_trimmed_unless_int8_is_asked_for(tmp_path):
     model, x, path = nn.Sequential(nn.Linear(64, 32)).eval(), torch.randn(8, 64), tmp_path / "model.onnx"
     model[0].weight.data[0, 0] = 10  # this row's other weights are small, so it is left as it is
     model[0].weight.data[0, 1] = 0
-    quantized = converted_on(model, (x,), None, "portable")
+    quantized = converted_on(model, (x,), fxquant.get_default_qconfig_mapping(mode="static"), "portable")
 
     def weight(**options):
         fxquant.export_onnx(quantized, (x,), path, runtime="openvino", **options)
