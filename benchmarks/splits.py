@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks import samples
-from benchmarks.models import RECIPES, Recipe, Workload
+from benchmarks.models import Recipe, Workload
 from benchmarks.samples import Inputs
 
 _TIMM_NAMES = {
@@ -47,13 +47,12 @@ class Split(Workload):
     """`weights` is a folder whose `<model>.safetensors` stand in for timm's downloads."""
 
     def __init__(self, name: str, cache: Path, data: Path, weights: Path | None = None) -> None:
-        super().__init__(name, cache / "accuracy", data)
+        super().__init__(ENCODERS.get(name, name), cache / "accuracy", data)
+        self.name = name
         self._data: Path = data
         if name in _TIMM_NAMES:
             file = weights and weights / f"{name}.safetensors"
             self.recipe = Recipe(functools.partial(_from_timm, _TIMM_NAMES[name], file), pretrained=True)
-        else:
-            self.recipe = RECIPES[ENCODERS.get(name, name)]
         self.batch = 7 if name in _TOKENIZERS else 1 if name == "whisper" else 5
         """It divides the number of evaluation samples, as some engines fix the batch size."""
 
