@@ -204,8 +204,11 @@ class _Blend(_Resize, abstract=True):
         return w.op("Resize", x, None, None, sizes, mode=mode, coordinate_transformation_mode=mapping)
 
     def _write_positions(self, w: StepWriter, axis: int) -> tuple[str, str]:
-        """The input's length, and where each output lies in it, without aligned corners."""
+        """The input's length, and where each output lies in it."""
         n, m = self._write_lengths(w, axis)
+        if self.align_corners:
+            gap = w.op("Div", w.op("Sub", n, 1.0), w.op("Max", w.op("Sub", m, 1.0), 1.0))
+            return n, w.op("Mul", w.op("Range", 0.0, m, 1.0), gap)
         ratio = self._write_ratio(w, axis, n, m, (n,) * self.keeps_same_length)
         return n, w.op("Sub", w.op("Mul", w.op("Add", w.op("Range", 0.0, m, 1.0), 0.5), ratio), 0.5)
 
@@ -291,7 +294,9 @@ class Bicubic(_Blend):
         x = w.fenced(
             w.real(self.source)
         )  # Its results overshoot the input's grid, on which OpenVINO would keep them.
-        if resized := self._write_resize(w, x, "cubic"):
+        # TensorRT has no cubic Resize, and ONNX Runtime none with the channels last, as its integer convs put them.
+        has_resize = not (w.dialect.symmetric or w.dialect.rounds_sums)
+        if has_resize and (resized := self._write_resize(w, x, "cubic")):
             return resized
         for axis in (3, 2):
             n, places = self._write_positions(w, axis)

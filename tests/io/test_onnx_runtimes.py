@@ -100,6 +100,15 @@ def test_gates_stay_in_integers_in_onnx_runtime(tmp_path):
     assert sqnr(quantized(x), run_plainly("onnxruntime", path, (x,))) > 32
 
 
+def test_bicubic_resizing_between_integer_convs(tmp_path):
+    up = nn.Upsample(scale_factor=2, mode="bicubic", align_corners=True)
+    model, x = nn.Sequential(conv(), up, conv()).eval(), image()
+    quantized = converted_on(model, (x,), backend="portable")
+    fxquant.export_onnx(quantized, (x,), path := tmp_path / "model.onnx", runtime="onnxruntime")
+    assert "Resize" not in [node.op_type for node in onnx.load(path).graph.node]
+    assert sqnr(quantized(x), run_plainly("onnxruntime", path, (x,))) > 32
+
+
 def test_a_rotation_after_a_relu_has_negative_values():
     weight, x = steps.Weight("w", "s", (8, 64)), torch.randn(2, 5, 64)
     constants = {"w": torch.randint(-60, 60, (8, 64), dtype=torch.int8), "s": torch.ones(8)}
