@@ -113,7 +113,7 @@ class Replays:
 
     def error(self) -> float:
         """The outputs' mean share of noise, with the choices as they stand. Infinite if it cannot be measured."""
-        shares = []
+        shares: list[float] = []
         with self.route.quantized() as model:
             for piece, expected in self._expected:
                 if len(actual := outputs_of(model, piece)) != len(expected):
