@@ -200,3 +200,15 @@ def test_edges_in_the_patches_of_a_smooth_picture(quantize):
     edges = model.patches.weight.data[..., ::2].sign()
     model.patches.weight.data = torch.stack([edges, -edges], -1).flatten(-2)
     assert centred_sqnr(model, quantize(model, [pictures() for _ in range(8)]), x) > 30
+
+
+@pytest.mark.parametrize(("tokens", "wide"), [(40, 2), (20, 0)])
+def test_the_first_linears_over_a_long_sequence_read_16_bits(tokens, wide):
+    x = torch.randn(2, tokens, 16) * torch.logspace(0, -3, tokens)[:, None]
+    model = nn.Sequential(
+        *(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise((16, 16, 16, 512, 16)))
+    )
+    modes = [
+        row.mode for row in fxquant.summary(fxquant.quantize(model, [x], progress=False)).rows if row.macs
+    ]
+    assert modes == ["int16"] * wide + ["dynamic"] * (4 - wide)

@@ -55,6 +55,7 @@ _LEAST_PEAK = 255 * LEAST_SCALE
 TOO_SMALL = "its weights are too small for a grid"
 _OUTLIERS = "outliers in its input would ruin a static range"
 _UNEVEN = "its samples differ too much in size for one range"
+_FIRST_ATTENTION = "it starts a long sequence's residual stream, so it reads 16 bits"
 _MAGNIFIED = "it is a filter bank or first layer, and a logarithm after it would magnify its rounding errors"
 
 
@@ -95,6 +96,9 @@ def decide_layers(
             decider.choose_with_range(point, names)
         else:
             decider.choose_without_range(point, names)
+    for name in repairs.first_attention(list(readers.values()), decider.calls):
+        if layers[name].mode == "dynamic" and decider.schemes[name].mode == "auto":
+            layers[name] = replace(layers[name], reason=_FIRST_ATTENTION, wide=True)
     for names in repeated:
         call = decider.calls[names[0]]
         share_means(layers, names, call.op.rows(call.module).shape[1])

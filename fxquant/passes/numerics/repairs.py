@@ -1,7 +1,7 @@
 """The inputs on which a static range of 8 bits collapses, though the layer's own average error is small."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,8 @@ _FEWEST_LEVELS = 3.0
 _QUIET_LEVELS = 6.0
 """Along time, 8 bits are too few if half of the values do, and so get under 26 dB. Those are a recording's quiet
 stretches, which a norm over each frame brings up to the size of the rest."""
+_FIRST_SHARE = 1 / 12
+"""Attention's linears are a third of a block's multiply-adds, so this is their share in a stack of four."""
 _POOR = 10**-3.0
 """One layer that errs by this share of the power that matters leaves a whole model under 30 dB."""
 _QUIET, _LOUD = 16.0, 32.0
@@ -71,6 +73,21 @@ def why_cheap_stem(call: LayerCall, layers: Iterable[LayerCall]) -> str | None:
     reads_waveform = conv.in_channels <= 2 and len(conv.stride) == 1 < conv.stride[0]
     is_cheap = (cuts_patches or reads_waveform) and _macs(call) <= _CHEAP_SHARE * sum(map(_macs, layers))
     return "it is a small first layer, so it reads its input in 16 bits" if is_cheap else None
+
+
+def first_attention(inputs: Sequence[Sequence[str]], layers: Mapping[str, LayerCall]) -> list[str]:
+    """The linears around the first attention over a long sequence, given each input's layers in running order.
+
+    Its result makes up most of the residual stream, which is still small there, and the errors of like tokens add up
+    in it: they were a third of Whisper's. Over more tokens than twice the width, attention itself takes longer than
+    these linears, so 16 bits for them cost little.
+    """
+    linears = [names for names in inputs if names and layers[names[0]].module.weight.dim() == 2]
+    first = [name for names in linears[:2] for name in names]
+    shapes = [shape_of(layers[name]["input"]) for name in first]
+    is_long = all(len(shape) == 3 and shape[1] >= 2 * shape[2] for shape in shapes)
+    work = sum(_macs(layers[name]) for name in first)
+    return first if is_long and work <= _FIRST_SHARE * sum(map(_macs, layers.values())) else []
 
 
 def are_uneven(sizes: SampleSizes, static: Forecast, is_linear: bool) -> bool:
