@@ -115,7 +115,9 @@ def test_the_version_1_sample_still_loads():
     expected(torch.tensor([[-1, 0, 2], [0.5, 1, 4]]))
     assert fxquant.load_observer_state(loaded, SAMPLE).batches == 1
     assert fxquant.get_observer_state_dict(loaded)["1:out/observer.max_val"] == 4.5
-    torch.testing.assert_close(*(dict(fxquant.get_observer_state_dict(each)) for each in (loaded, expected)))
+    fresh = fxquant.get_observer_state_dict(expected)
+    in_version_1 = {key: tensor for key, tensor in fresh.items() if not key.endswith("/samples.counts")}
+    torch.testing.assert_close(dict(fxquant.get_observer_state_dict(loaded)), in_version_1)
 
 
 def spoiled(tensor, generator):
