@@ -75,7 +75,7 @@ def test_a_failure_after_resuming_counts_the_skipped_batches(path):
 
 
 def test_the_record_of_the_data_is_only_hashes(path):
-    document = container.read(path, "observer_state", 1).document
+    document = container.read(path, "observer_state", 2).document
     assert document.keys() == {"batches", "data"}
     assert [len(bytes.fromhex(value)) for value in document["data"].values()] == [32] * 3
 
@@ -123,7 +123,11 @@ def test_a_checkpoint_with_no_record_of_its_data_resumes_with_a_warning(tmp_path
     )
     with pytest.warns(FxQuantWarning, match="no record of its data"):
         run(resumed, batches, path)
-    assert_same_state(resumed, fxquant.calibrate(unbroken, batches, progress=False))
+    fxquant.calibrate(unbroken, batches, progress=False)
+    states = [dict(fxquant.get_observer_state_dict(each)) for each in (resumed, unbroken)]
+    # That version did not count the sizes of samples.
+    assert [int(state.pop("input:out/samples.counts").sum()) for state in states] == [1, 3]
+    assert_same_state(*states)
     with pytest.raises(FxQuantError, match="another order"):
         run(resumed, batches[::-1], path)
 
